@@ -1,0 +1,1 @@
+"""Correctors: each is a loss and a displacement."""

@@ -1,0 +1,94 @@
+"""The robust classifier corrector.
+
+c(t, x) is the probability that x comes from the backward marginal and not the forward one. The
+displacement is the gradient of log c with respect to x.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mmjax.fields import Batch, BatchTimes, Scalar, Time, per_example
+
+PerExample: TypeAlias = Float[Array, " batch"]
+Logits: TypeAlias = Callable[[Time | BatchTimes, Batch], PerExample]
+
+
+def classifier_loss(
+    logits: Logits,
+    key: PRNGKeyArray,
+    t: BatchTimes,
+    backward: Batch,
+    forward: Batch,
+    *,
+    sigma: float,
+    pgd_radius: float,
+    pgd_steps: int,
+    input_noise: float = 0.0,
+    clip_final: bool = False,
+) -> dict[str, Scalar]:
+    """Returns the three terms of the loss, which are summed with weight 1.
+
+    `input_noise` blurs both marginals alike. On a small data set, the classifier would otherwise
+    learn the examples by heart, and its gradient would say nothing about the rest. `clip_final`
+    clips forward samples at t = 1 to [-1, 1], as saving them will, so that it doesn't spend
+    itself on overshoots that nobody sees.
+    """
+    if clip_final:
+        forward = jnp.where(per_example(t, forward) == 1, forward.clip(-1, 1), forward)
+    noise_key, alignment_key = jax.random.split(key)
+    noise = input_noise * jax.random.normal(noise_key, backward.shape)
+    both_times, both = jnp.concatenate([t, t]), jnp.concatenate([backward + noise, forward + noise])
+    is_backward = jnp.arange(len(both)) < len(backward)
+
+    def cross_entropy(x: Batch) -> Scalar:
+        losses = optax.sigmoid_binary_cross_entropy(logits(both_times, x), is_backward)
+        return losses.sum() / len(t)
+
+    return {
+        "cross_entropy": cross_entropy(both),
+        "adversarial": cross_entropy(attack(cross_entropy, both, pgd_radius, pgd_steps)),
+        "alignment": alignment_loss(logits, alignment_key, t, backward, sigma),
+    }
+
+
+def attack(loss: Callable[[Batch], Scalar], x: Batch, radius: float, steps: int) -> Batch:
+    """Raises `loss` by projected gradient ascent, moving each example by at most `radius`.
+
+    The radius is a root mean square over coordinates, so one value suits any image size.
+    """
+    step_size = 1.5 * radius / max(steps, 1)
+    shift = jnp.zeros_like(x)
+    # Unrolled: on a CPU, a convolution's gradient is many times slower inside a scan.
+    for _ in range(steps):
+        gradient = jax.lax.stop_gradient(jax.grad(loss)(x + shift))
+        shift += step_size * gradient / _rms(gradient)
+        shift *= jnp.minimum(1, radius / _rms(shift))
+    return x + shift
+
+
+def alignment_loss(
+    logits: Logits, key: PRNGKeyArray, t: BatchTimes, backward: Batch, sigma: float
+) -> Scalar:
+    """1 - cos(∇ₓc(x + s·ε), -ε) for s ~ U(0, sigma): the gradient should point back at x."""
+    noise_key, scale_key = jax.random.split(key)
+    noise = jax.random.normal(noise_key, backward.shape)
+    scale = per_example(jax.random.uniform(scale_key, t.shape, maxval=sigma), backward)
+    # The logit's gradient has the direction of c's, and does not vanish where c saturates.
+    gradient = jax.grad(lambda x: logits(t, x).sum())(backward + scale * noise)
+    # A bare cosine pulls harder the smaller the gradient is, and holds a young classifier at
+    # chance. So a gradient that is shorter than about 1 counts in proportion to its length.
+    softened = gradient / _rms(gradient, floor=backward[0].size ** -0.5)
+    return 1 + jnp.mean(softened * noise / _rms(noise))
+
+
+def classifier_displacement(logits: Logits, t: Time, x: Batch) -> Batch:
+    return jax.grad(lambda x: jax.nn.log_sigmoid(logits(t, x)).sum())(x)
+
+
+def _rms(x: Batch, floor: float = 1e-12) -> Float[Array, "batch *ones"]:
+    return jnp.sqrt(jnp.mean(x**2, axis=range(1, x.ndim), keepdims=True) + floor**2)

@@ -1,0 +1,35 @@
+"""Batches as pure functions of a seed and a position, so that resuming needs no saved state."""
+
+from functools import lru_cache
+
+import numpy as np
+from jaxtyping import Float32, Int
+
+from mmjax.data.dataset import Subset
+from mmjax.data.units import Units
+
+
+def shuffled(seed: int, size: int, start: int, stop: int) -> Int[np.ndarray, " batch"]:
+    """Returns part of an endless sequence of epochs, each a new permutation of `range(size)`."""
+    epochs = range(start // size, (stop - 1) // size + 1)
+    parts = [_epoch(seed, size, n)[max(start - n * size, 0) : stop - n * size] for n in epochs]
+    return np.concatenate(parts)
+
+
+def examples_at(
+    data: Subset, units: Units, flip: bool, seed: int, start: int, stop: int
+) -> Float32[np.ndarray, "batch *shape"]:
+    """Returns part of the endless shuffled stream of `data`, in the flow's space.
+
+    With `flip`, an epoch holds each image twice, once mirrored.
+    """
+    mirrored, rows = np.divmod(shuffled(seed, (1 + flip) * len(data), start, stop), len(data))
+    x = units.encode(data[rows])
+    if flip:
+        x[mirrored == 1] = x[mirrored == 1, :, ::-1]
+    return x
+
+
+@lru_cache(maxsize=4)
+def _epoch(seed: int, size: int, epoch: int) -> Int[np.ndarray, " size"]:
+    return np.random.RandomState([seed, epoch]).permutation(size)

@@ -1,0 +1,123 @@
+"""Everything that can be checked before long work begins."""
+
+import math
+from collections.abc import Callable, Collection
+from fnmatch import fnmatch
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from mmjax.data.splits import Splits
+from mmjax.errors import UserError
+from mmjax.experiment.config.loading import flatten
+from mmjax.experiment.correctors import CORRECTORS, corrected_steps
+from mmjax.experiment.networks import NETS
+from mmjax.flows.couplings import COUPLINGS
+from mmjax.flows.solvers import SOLVERS
+from mmjax.sampling.presets import PRESETS
+
+Rule = tuple[Callable[[Any], bool], str]
+
+
+def _one_of(names: Collection[str]) -> Rule:
+    return (lambda value: value in list(names)), f"one of {', '.join(names)}"
+
+
+def _whole(least: int) -> Rule:
+    return (lambda value: type(value) is int and value >= least), f"a whole number from {least} up"
+
+
+_POSITIVE: Rule = (lambda value: 0 < value < math.inf, "above 0")
+_FRACTION: Rule = (lambda value: 0 <= value < 1, "from 0 to below 1")
+_SIZE: Rule = (lambda v: isinstance(v, int | float) and 0 <= v < math.inf, "a number from 0 up")
+
+# The first pattern that matches a key gives its rule. A tuple's rule is for each of its items.
+_RULES: dict[str, Rule] = {
+    "flow.coupling": _one_of(COUPLINGS),
+    "*.kind": _one_of(NETS),
+    "*.solver*": _one_of(SOLVERS),
+    "correctors": _one_of(CORRECTORS),
+    "schedule.presets": _one_of(PRESETS),
+    "schedule.betas": _SIZE,
+    "evaluation.reference": _one_of(["test", "train"]),
+    **dict.fromkeys(["*.count", "*.width"], _whole(2)),
+    **dict.fromkeys(["*.at_steps", "*.attention_levels"], _whole(0)),
+    **dict.fromkeys(["*batch_size", "*.train_steps", "*.checkpoint_every", "*.steps"], _whole(1)),
+    **dict.fromkeys(["*.depth", "*.multipliers", "*.head_channels", "*.fold"], _whole(1)),
+    **dict.fromkeys(["*.learning_rate", "*.clip_norm", "*.sigma", "*_epsilon"], _POSITIVE),
+    **dict.fromkeys(["*.dropout", "*.ema_decay", "*_fraction"], _FRACTION),
+    "data.source": (lambda value: True, "text"),
+    "*": _SIZE,
+}
+
+
+def check_config(config: ConfigDict) -> None:
+    for key, value in flatten(config.to_dict()):
+        accepts, wanted = next(rule for pattern, rule in _RULES.items() if fnmatch(key, pattern))
+        for item in value if isinstance(value, tuple) else [value]:
+            _require(accepts(item), f"{key} must be {wanted}, not {item!r}.")
+    for name in ("flow", *config.correctors):
+        _check_network(name, config[name])
+    steps = config.sampler.steps
+    for name in config.correctors:
+        _require(
+            max(corrected_steps(config, name)) <= steps,
+            f"{name}.at_steps must be from 0 to sampler.steps, which is {steps}.",
+        )
+    for name in config.schedule.presets:
+        preset = PRESETS[name]
+        _require(
+            preset.steps == steps
+            and preset.corrector in config.correctors
+            and set(preset.entries) <= set(corrected_steps(config, preset.corrector)),
+            f"The preset {name} needs sampler.steps={preset.steps}, and the {preset.corrector} "
+            f"corrector at steps {sorted(preset.entries)}. Set those, or change schedule.presets.",
+        )
+
+
+def check_data(config: ConfigDict, splits: Splits) -> None:
+    _require(
+        len(splits.train) >= config.flow.batch_size and len(splits.test) >= 2,
+        f"{config.data.source} gives {len(splits.train)} training and {len(splits.test)} test "
+        f"examples, but a run needs a batch of {config.flow.batch_size} and 2. "
+        "Lower flow.batch_size, or add data.",
+    )
+    _require(
+        len(splits.validation) >= 2 or not (config.correctors and config.schedule.max_corrections),
+        "Tuning needs at least 2 validation examples. Raise data.validation_fraction, "
+        "or set schedule.max_corrections=0.",
+    )
+    if len(splits.train.example_shape) != 3:
+        for_images = {
+            f"{n}.net.kind": config[n].net.kind == "unet" for n in ("flow", *config.correctors)
+        }
+        for_images |= {key: config[key] for key in ("data.flip", "classifier.clip_final")}
+        for key, used in for_images.items():
+            _require(
+                not used, f"{key}={config[key]} is for images, but the data is rows of numbers."
+            )
+
+
+def _check_network(name: str, section: ConfigDict) -> None:
+    devices, net = jax.device_count(), section.net
+    _require(
+        section.batch_size % devices == 0,
+        f"{name}.batch_size is split over {devices} devices, so it must be a multiple of that.",
+    )
+    if net.kind == "unet":
+        levels = len(net.multipliers)
+        _require(
+            all(level < levels for level in (0, *net.attention_levels)),
+            f"{name}.net.multipliers needs an entry for each level, attention_levels included.",
+        )
+        widths = [net.width * net.multipliers[level] for level in (*net.attention_levels, -1)]
+        _require(
+            all(width % net.head_channels == 0 for width in widths),
+            f"{name}.net.head_channels must divide the channels that attention reads: {widths}.",
+        )
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise UserError(message)

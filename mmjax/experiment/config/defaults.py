@@ -1,0 +1,83 @@
+"""Every setting, with the default that suits small data on a CPU. See docs/configuration.md."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+NETWORKS = ("flow", "score", "classifier")
+
+
+def default_config() -> ConfigDict:
+    """Returns the settings that an experiment's config starts from. Unknown keys are refused."""
+    settings = {
+        "seed": 0,
+        "batch_size": 512,
+        "data": {
+            "source": "",
+            "image_size": 0,
+            "flip": False,
+            "standardise": True,
+            "validation_fraction": 0.15,
+        },
+        "flow": _network(depth=4) | {"coupling": "exact", "sinkhorn_epsilon": 0.01},
+        "sampler": {"solver": "midpoint", "steps": 4},
+        "marginals": {"backward_count": 0, "forward_count": 0},
+        "correctors": ("score", "classifier"),
+        "score": _network(depth=2) | {"at_steps": (), "sigma": 0.05},
+        "classifier": _network(depth=2)
+        | {
+            "at_steps": (),
+            "sigma": 0.01,
+            "pgd_radius": 0.01,
+            "pgd_steps": 2,
+            "input_noise": 0.0,
+            "clip_final": False,
+        },
+        "schedule": {"presets": (), "max_corrections": 3, "betas": (0.03, 0.1), "count": 5_000},
+        "evaluation": {
+            "count": 10_000,
+            "reference": "test",
+            "reference_count": 0,
+            "solvers": ("euler", "midpoint", "heun", "rk4", "rk4_38"),
+            "every_step_count": True,
+        },
+    }
+    return ConfigDict(settings).lock()
+
+
+def _network(depth: int) -> dict[str, Any]:
+    return {
+        "net": {
+            "kind": "mlp",
+            "width": 128,
+            "depth": depth,
+            "dropout": 0.0,
+            # The rest is for the UNet alone.
+            "multipliers": (1, 2),
+            "attention_levels": (),
+            "head_channels": 32,
+            "fold": 2,
+            "time_scale": 30.0,
+        },
+        "train_steps": 2_000,
+        "batch_size": 128,
+        "learning_rate": 3e-3,
+        "warmup_steps": 100,
+        "linear_decay": True,
+        "clip_norm": 1.0,
+        "ema_decay": 0.995,
+        "checkpoint_every": 2_000,
+    }
+
+
+def shrink(config: ConfigDict) -> None:
+    """Makes any config into its `:smoke` variant: the same stages, in about a minute on a CPU."""
+    for name in NETWORKS:
+        section = config[name]
+        section.update(train_steps=40, batch_size=16, learning_rate=2e-3, warmup_steps=5)
+        section.net.update(width=16, depth=1, multipliers=(1,), head_channels=16, fold=4)
+        section.net.attention_levels = ()
+    config.classifier.pgd_steps = min(config.classifier.pgd_steps, 1)
+    config.marginals.update(backward_count=128, forward_count=128)
+    config.schedule.update(count=128, max_corrections=min(config.schedule.max_corrections, 1))
+    config.evaluation.update(count=128, reference_count=1_000, every_step_count=False)

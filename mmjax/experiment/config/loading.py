@@ -1,0 +1,107 @@
+"""From `--config` and its overrides to a ConfigDict."""
+
+import ast
+import difflib
+import runpy
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mmjax.errors import UserError
+from mmjax.experiment.config.defaults import default_config, shrink
+
+_PACKAGE = Path(__file__).parents[2]
+# A wheel holds the configs inside the package, and a checkout holds them beside it.
+_CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def load_config(spec: str | Path) -> ConfigDict:
+    """Loads a config file, or a packaged config by name. `:smoke` after either shrinks it."""
+    path, variant = _locate(str(spec))
+    try:
+        get_config = runpy.run_path(str(path))["get_config"]
+        config = get_config()
+    except Exception as error:
+        raise UserError(
+            f"{path} must define a get_config() that runs, but gave {error!r}."
+        ) from error
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"get_config() in {path} must return a ConfigDict.")
+    config = complete(config.to_dict())
+    if variant:
+        shrink(config)
+    return config
+
+
+def config_name(spec: str) -> str:
+    path, variant = _locate(spec)
+    return f"{path.stem}-{variant}" if variant else path.stem
+
+
+def complete(settings: Mapping[str, Any]) -> ConfigDict:
+    """Returns the defaults with `settings` laid over them."""
+    config = default_config()
+    for key, value in flatten(settings):
+        _assign(config, key, value)
+    return config
+
+
+def override(config: ConfigDict, key: str, text: str) -> None:
+    """Sets `key` from text as it is typed on a command line."""
+    current = _current(config, key)
+    if isinstance(current, tuple):
+        items = text.strip("()[] ").split(",")
+        value = tuple(_literal(item.strip()) for item in items if item.strip())
+    else:
+        value = text if isinstance(current, str) else _literal(text)
+    _assign(config, key, value)
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each setting with its dotted key."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _locate(spec: str) -> tuple[Path, str]:
+    name = spec.removesuffix(":smoke")
+    for path in (Path(name).expanduser(), _CONFIGS / f"{name}.py"):
+        if path.is_file():
+            return path, "" if name == spec else "smoke"
+    packaged = ", ".join(sorted(path.stem for path in _CONFIGS.glob("[!_]*.py")))
+    raise UserError(
+        f"There is no config {spec!r}. Give a file, or one of: {packaged}. "
+        "The only variant is :smoke."
+    )
+
+
+def _current(config: ConfigDict, key: str) -> Any:
+    settings = dict(flatten(config.to_dict()))
+    if key not in settings:
+        close = difflib.get_close_matches(key, settings, n=1)
+        hint = f"Did you mean {close[0]}?" if close else "docs/configuration.md lists them."
+        raise UserError(f"There is no setting {key}. {hint}")
+    return settings[key]
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _assign(config: ConfigDict, key: str, value: Any) -> None:
+    kind = type(_current(config, key))
+    # JSON has lists for tuples, and people type 1 for 1.0 and 1e5 for 100000.
+    whole = isinstance(value, float) and value.is_integer()
+    if (type(value), kind) in [(list, tuple), (int, float)] or (whole and kind is int):
+        value = kind(value)
+    if type(value) is not kind:
+        raise UserError(f"{key} must be of type {kind.__name__}, not {value!r}.")
+    config.update_from_flattened_dict({key: value})

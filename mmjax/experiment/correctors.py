@@ -1,0 +1,84 @@
+"""The corrector stage, and the table of the correctors that a config can name."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import flax.linen as nn
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import PyTree
+from ml_collections import ConfigDict
+
+from mmjax.correctors.classifier import classifier_displacement, classifier_loss
+from mmjax.correctors.score import score_displacement, score_loss
+from mmjax.experiment.context import Context, Trained
+from mmjax.experiment.marginals import marginals
+from mmjax.experiment.networks import build_net, build_recipe, training_inputs
+from mmjax.experiment.workdir import stage
+from mmjax.fields import Field
+from mmjax.fitting.marginals import MarginalBatches
+from mmjax.fitting.training import Loss, train
+from mmjax.flows.integrate import time_grid
+from mmjax.nets.classifier import Classifier
+
+
+class Design(NamedTuple):
+    """A corrector before training. `sides` are the marginals that its loss takes, in order."""
+
+    net: nn.Module
+    loss: Loss
+    displacement: Field
+    sides: tuple[str, ...]
+    nfe: int
+
+    def with_weights(self, weights: PyTree) -> Field:
+        return Partial(self.displacement, Partial(self.net.apply, weights))
+
+
+def _score(section: ConfigDict) -> Design:
+    loss = partial(score_loss, sigma=section.sigma)
+    displacement = partial(score_displacement, sigma=section.sigma)
+    return Design(build_net(section), loss, displacement, ("backward",), nfe=1)
+
+
+def _classifier(section: ConfigDict) -> Design:
+    keys = ("sigma", "pgd_radius", "pgd_steps", "input_noise", "clip_final")
+    loss = partial(classifier_loss, **{key: section[key] for key in keys})
+    net = Classifier(build_net(section))
+    return Design(net, loss, classifier_displacement, ("backward", "forward"), nfe=2)
+
+
+CORRECTORS: dict[str, Callable[[ConfigDict], Design]] = {"score": _score, "classifier": _classifier}
+
+
+def design_of(config: ConfigDict, name: str) -> Design:
+    return CORRECTORS[name](config[name])
+
+
+def corrected_steps(config: ConfigDict, name: str) -> tuple[int, ...]:
+    """Returns the numbers of the grid times that a corrector is trained for."""
+    return tuple(sorted(set(config[name].at_steps or range(config.sampler.steps + 1))))
+
+
+def fit_corrector(run: Context, flow: Trained, name: str) -> Trained:
+    section, design = run.config[name], design_of(run.config, name)
+    steps = corrected_steps(run.config, name)
+    stores = [marginals(run, flow, side, steps) for side in design.sides]
+    inputs = {
+        "marginals": [store.directory.name for store in stores],
+        name: training_inputs(section),
+    }
+    folder = stage(run.workdir, name, inputs)
+    times = np.asarray(time_grid(run.config.sampler.steps))[list(steps)]
+    weights = train(
+        design.net,
+        run.units.shape,
+        design.loss,
+        MarginalBatches(stores, times, run.seed(f"{name} data")),
+        build_recipe(section),
+        seed=run.seed(name),
+        directory=folder,
+        name=name,
+    )
+    return Trained(design.with_weights(weights), folder)

@@ -1,0 +1,57 @@
+"""The flow stage."""
+
+from dataclasses import asdict
+from functools import partial
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import PyTree, UInt8
+from ml_collections import ConfigDict
+
+from mmjax.data.batches import examples_at
+from mmjax.experiment.context import Context, Trained
+from mmjax.experiment.networks import build_net, build_recipe, training_inputs
+from mmjax.experiment.report.pictures import mosaic
+from mmjax.experiment.workdir import stage
+from mmjax.fields import Field
+from mmjax.fitting.training import train
+from mmjax.flows.couplings import COUPLINGS, sinkhorn
+from mmjax.flows.integrate import time_grid
+from mmjax.flows.loss import flow_matching_loss
+from mmjax.sampling.sampler import Sampler
+
+
+def fit_flow(run: Context) -> Trained:
+    section, units, flip = run.config.flow, run.units, run.config.data.flip
+    data = {"train": run.splits.train.digest(), "flip": flip, "units": asdict(units)}
+    inputs = {"seed": run.config.seed, "data": data, "flow": training_inputs(section)}
+    folder = stage(run.workdir, "flow", inputs)
+    net, coupling = build_net(section), COUPLINGS[section.coupling]
+    if coupling is sinkhorn:
+        coupling = partial(sinkhorn, epsilon=section.sinkhorn_epsilon)
+
+    def batches(start: int, stop: int) -> tuple[np.ndarray]:
+        return (examples_at(run.splits.train, units, flip, run.seed("flow data"), start, stop),)
+
+    def preview(weights: PyTree) -> UInt8[np.ndarray, "height width channels"]:
+        sampler = plain_sampler(run.config, Partial(net.apply, weights), units.shape)
+        return mosaic(units.decode(np.nan_to_num(sampler(jax.random.key(0), 32))))
+
+    weights = train(
+        net,
+        units.shape,
+        partial(flow_matching_loss, coupling=coupling),
+        batches,
+        build_recipe(section),
+        seed=run.seed("flow"),
+        directory=folder,
+        name="flow",
+        preview=preview if units.images else None,
+    )
+    return Trained(Partial(net.apply, weights), folder)
+
+
+def plain_sampler(config: ConfigDict, velocity: Field, shape: tuple[int, ...]) -> Sampler:
+    """Returns the sampler that the correctors are fitted for."""
+    return Sampler(velocity, shape, time_grid(config.sampler.steps), config.sampler.solver)

@@ -1,0 +1,49 @@
+"""The marginals stage."""
+
+from functools import partial
+
+import jax
+import numpy as np
+
+from mmjax.data.batches import examples_at
+from mmjax.experiment.context import Context, Trained
+from mmjax.experiment.flow import plain_sampler
+from mmjax.experiment.workdir import stage
+from mmjax.fitting.marginals import fill_store
+from mmjax.randomness import sample_keys, source_noise
+from mmjax.storage.marginal_store import MarginalStore
+
+
+def marginals(run: Context, flow: Trained, side: str, steps: tuple[int, ...]) -> MarginalStore:
+    """Returns the "backward" or "forward" marginals at the grid's `steps`."""
+    config, shape, seed = run.config, run.units.shape, run.seed(side)
+    count = _path_count(run, side)
+    inputs = {
+        "flow": flow.folder.name,
+        "sampler": config.sampler.to_dict(),
+        "at_steps": steps,
+        "count": count,
+    }
+    store = MarginalStore(stage(run.workdir, side, inputs), (len(steps), count, *shape))
+
+    def noise(start: int, stop: int) -> np.ndarray:
+        keys = sample_keys(jax.random.key(seed), np.arange(start, stop))
+        return np.asarray(source_noise(keys, shape))
+
+    data = partial(examples_at, run.splits.train, run.units, config.data.flip, seed)
+    fill_store(
+        store,
+        plain_sampler(config, flow.field, shape),
+        data if side == "backward" else noise,
+        steps,
+        backwards=side == "backward",
+        batch_size=config.batch_size,
+    )
+    return store
+
+
+def _path_count(run: Context, side: str) -> int:
+    counts = run.config.marginals
+    epoch = (1 + run.config.data.flip) * len(run.splits.train)
+    backward = min(counts.backward_count or epoch, epoch)
+    return backward if side == "backward" else counts.forward_count or backward

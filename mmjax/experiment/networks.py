@@ -1,0 +1,30 @@
+"""From a config's network sections to Linen modules and training recipes."""
+
+import dataclasses
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mmjax.fitting.training import Recipe
+from mmjax.nets.mlp import MLP
+from mmjax.nets.unet import UNet
+
+NETS: dict[str, type[MLP] | type[UNet]] = {"mlp": MLP, "unet": UNet}
+
+
+def build_net(section: ConfigDict) -> MLP | UNet:
+    kind = NETS[section.net.kind]
+    return kind(**_fields_of(kind, section.net))
+
+
+def build_recipe(section: ConfigDict) -> Recipe:
+    return Recipe(**_fields_of(Recipe, section))
+
+
+def training_inputs(section: ConfigDict) -> dict[str, Any]:
+    """Returns the settings that the trained weights depend on."""
+    return {key: value for key, value in section.to_dict().items() if key != "checkpoint_every"}
+
+
+def _fields_of(kind: type, settings: ConfigDict) -> dict[str, Any]:
+    return {f.name: settings[f.name] for f in dataclasses.fields(kind) if f.name in settings}

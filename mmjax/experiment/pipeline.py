@@ -1,0 +1,52 @@
+"""A run: data → flow → marginals → correctors → schedules → evaluation → report."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mmjax.data.sources import read_source
+from mmjax.data.splits import split_source
+from mmjax.data.units import Units
+from mmjax.experiment.checks import check_config, check_data
+from mmjax.experiment.config.loading import complete
+from mmjax.experiment.context import Context
+from mmjax.experiment.correctors import fit_corrector
+from mmjax.experiment.evaluation import evaluate
+from mmjax.experiment.flow import fit_flow
+from mmjax.experiment.report.page import render_report
+from mmjax.experiment.schedules import choose_schedules
+from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, claim, stage
+from mmjax.storage.files import atomic_write, read_record, write_record
+
+
+def run(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
+    """Runs or resumes an experiment in `workdir`, and returns what results.json holds."""
+    config, workdir = complete(config.to_dict()), Path(workdir).expanduser()
+    check_config(config)
+    source = read_source(config.data.source, config.data.image_size)
+    splits = split_source(source, config.data.validation_fraction)
+    check_data(config, splits)
+    context = Context(config, workdir, splits, Units.fit(splits.train, config.data.standardise))
+
+    with claim(workdir):
+        write_record(workdir / CONFIG, {"config": config.to_dict()})
+        flow = fit_flow(context)
+        correctors = {name: fit_corrector(context, flow, name) for name in config.correctors}
+        schedules = choose_schedules(context, flow, correctors)
+        trained = {"flow": flow} | correctors
+        results = evaluate(context, flow, correctors, schedules) | {
+            "tuning": schedules.tuning,
+            "networks": {name: network.folder.name for name, network in trained.items()},
+            "units": asdict(context.units),
+            "config": config.to_dict(),
+        }
+        page = render_report(results, workdir, splits.train.at_most(2_000)[:])
+        # The stage keeps these results when a run with other settings replaces the top ones.
+        inputs = {key: results[key] for key in ("config", "networks", "real", "tuning")}
+        for folder in (stage(workdir, "results", inputs, announce=False), workdir):
+            with atomic_write(folder / REPORT) as file:
+                file.write(page.encode())
+            write_record(folder / RESULTS, results)
+        return read_record(workdir / RESULTS)

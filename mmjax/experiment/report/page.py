@@ -1,0 +1,95 @@
+"""Puts the table, pictures and curves on one page."""
+
+import base64
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+from matplotlib.figure import Figure
+
+from mmjax.data.dataset import Examples
+from mmjax.experiment.report import pictures, plots, table
+from mmjax.fitting.training_log import read_history
+from mmjax.fitting.trials import read_trials
+from mmjax.storage.samples import read_npz, to_picture
+
+_IMAGES_SHOWN = 48
+_POINTS_SHOWN = 2_000
+
+
+class _Panel(NamedTuple):
+    caption: str
+    png_base64: str
+
+
+def render_report(results: dict[str, Any], workdir: Path, real: Examples) -> str:
+    """Returns the page for `results`. `real` is some training data to show beside the samples."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    headline = table.headline(results)
+    return environment.get_template("report.html.jinja").render(
+        results=results,
+        title=Path(results["config"]["data"]["source"]).name,
+        images=real.ndim == 4,
+        header=table.HEADER,
+        headline=table.cells(results, headline),
+        every_row=table.cells(results, results["rows"]),
+        notes=table.notes(results),
+        sample_groups=list(_sample_groups(results, workdir, real)),
+        curves=list(_curves(results, workdir / "stages")),
+        config=json.dumps(results["config"], indent=2, ensure_ascii=False),
+    )
+
+
+def _sample_groups(
+    results: dict[str, Any], workdir: Path, real: Examples
+) -> Iterator[list[_Panel]]:
+    """Yields real data with the uncorrected sampler, then each corrected one with its rival."""
+    shown = _IMAGES_SHOWN if real.ndim == 4 else _POINTS_SHOWN
+    paths = {row["name"]: workdir / row["samples"] for row in results["rows"]}
+
+    def show(caption: str, examples: Examples) -> _Panel:
+        if real.ndim == 4:
+            return _panel(caption, pictures.mosaic(examples[:shown]))
+        return _panel(caption, plots.scatter(examples[:shown], real))
+
+    base = results["rows"][0]["name"]
+    before = read_npz(paths[base])[:shown]
+    yield [show("Real training data", real), show(f"{base}, uncorrected", before)]
+    for row in results["rows"]:
+        if row["corrector"]:
+            after, caption = read_npz(paths[row["name"]])[:shown], f"Change from {base}"
+            if real.ndim == 4:
+                change, gain = pictures.differences(before, after)
+                difference = show(f"{caption}, amplified {gain}x", change)
+            else:
+                difference = _panel(caption, plots.scatter(after[:500], real, before[:500]))
+            rival = show(
+                f"{row['baseline']}, its best plain rival", read_npz(paths[row["baseline"]])
+            )
+            yield [rival, show(row["name"], after), difference]
+
+
+def _curves(results: dict[str, Any], stages: Path) -> Iterator[_Panel]:
+    yield _panel("Quality against cost", plots.quality_against_cost(results))
+    for name, folder in results["networks"].items():
+        yield _panel(f"Training the {name}", plots.training_curves(read_history(stages / folder)))
+    if results["tuning"]:
+        trials = read_trials(stages / results["tuning"]["stage"] / "trials.json")
+        for name in results["config"]["correctors"]:
+            yield _panel(f"Tuning one {name} correction", plots.single_corrections(trials, name))
+
+
+def _panel(caption: str, content: Figure | Examples) -> _Panel:
+    png = io.BytesIO()
+    if isinstance(content, Figure):
+        content.savefig(png, format="png", dpi=130)
+    else:
+        to_picture(content).save(png, "PNG")
+    return _Panel(caption, base64.b64encode(png.getvalue()).decode())

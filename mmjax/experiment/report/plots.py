@@ -1,0 +1,80 @@
+"""The report's curves and scatter plots."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from mmjax.fitting.trials import Plan
+
+
+def quality_against_cost(results: dict[str, Any]) -> Figure:
+    figure, axes = _axes("cost (flow evaluations)", "Fréchet distance")
+    series: dict[str, list[tuple[float, float]]] = {}
+    for row in results["rows"]:
+        name = f"+ {row['corrector']}" if row["corrector"] else row["solver"]
+        series.setdefault(name, []).append((row["cost"], row["metrics"]["fd"]))
+    for name, points in series.items():
+        style = {"marker": "*", "markersize": 11} if name[0] == "+" else {"marker": "."}
+        axes.plot(*zip(*sorted(points), strict=True), label=name, linewidth=1, **style)
+    axes.axhline(results["real"]["metrics"]["fd"], color="black", linestyle=":", label="real data")
+    axes.loglog()
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+    axes.legend(fontsize="small", ncols=2)
+    return figure
+
+
+def training_curves(history: list[dict[str, float]]) -> Figure:
+    figure, axes = _axes("training step", "loss")
+    for term in history[0]:
+        if term not in ("step", "loss", "gradient_norm"):
+            points = [(entry["step"], entry[term]) for entry in history]
+            axes.plot(*zip(*points, strict=True), ".-", markersize=2, label=term.replace("_", " "))
+    axes.legend(fontsize="small")
+    return figure
+
+
+def single_corrections(trials: Mapping[Plan, float], corrector: str) -> Figure:
+    """Plots the validation score of one noiseless correction against its alpha, step by step."""
+    figure, axes = _axes("alpha", "Fréchet distance to validation data")
+    by_step: dict[int, list[tuple[float, float]]] = {}
+    for plan, score in trials.items():
+        if len(plan) == 1 and plan[0].corrector == corrector and not plan[0].beta:
+            by_step.setdefault(plan[0].step, []).append((plan[0].alpha, score))
+    for step, points in sorted(by_step.items()):
+        axes.semilogx(*zip(*sorted(points), strict=True), ".-", label=f"step {step}")
+    axes.axhline(trials[()], color="black", linestyle=":", label="no correction")
+    axes.legend(fontsize="small", ncols=2)
+    return figure
+
+
+def scatter(
+    rows: Float[np.ndarray, "count features"],
+    real: Float[np.ndarray, "real features"],
+    before: Float[np.ndarray, "count features"] | None = None,
+) -> Figure:
+    """Plots the first two columns over real data, with a line from `before` to each point."""
+    figure = Figure(figsize=(3.4, 3.4), layout="constrained")
+    axes = figure.subplots()
+    axes.scatter(*_plane(real).T, s=4, color="0.8", linewidths=0)
+    if before is not None:
+        axes.plot(*np.stack([_plane(before), _plane(rows)]).transpose(2, 0, 1), "C3", linewidth=0.7)
+    else:
+        axes.scatter(*_plane(rows).T, s=3, linewidths=0)
+    return figure
+
+
+def _plane(rows: Float[np.ndarray, "count features"]) -> Float[np.ndarray, "count 2"]:
+    # One column is plotted against its rank, which draws its distribution function.
+    if rows.shape[1] == 1:
+        return np.column_stack([rows, rows[:, 0].argsort().argsort() / len(rows)])
+    return rows[:, :2]
+
+
+def _axes(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(5, 3.4), layout="constrained")
+    return figure, figure.add_subplot(xlabel=xlabel, ylabel=ylabel)

@@ -1,0 +1,88 @@
+"""Samplers out of a finished workdir, with no need for its data."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+from jax.tree_util import Partial
+from ml_collections import ConfigDict
+
+from mmjax.data.units import Units
+from mmjax.errors import UserError, look_up
+from mmjax.experiment.config.loading import complete
+from mmjax.experiment.correctors import design_of
+from mmjax.experiment.networks import build_net
+from mmjax.experiment.workdir import RESULTS
+from mmjax.fitting.bulk import draw_examples
+from mmjax.fitting.training import trained_weights
+from mmjax.fitting.trials import Entry, with_plan
+from mmjax.flows.integrate import time_grid
+from mmjax.sampling.sampler import Sampler
+from mmjax.storage.files import read_record
+from mmjax.storage.samples import write_csv, write_npz, write_pngs
+
+
+class _Saved(NamedTuple):
+    name: str
+    sampler: Sampler
+    units: Units
+    config: ConfigDict
+
+
+def load(workdir: str | Path, *, row: str | None = None) -> Sampler:
+    """Returns the sampler that a run chose, or that of another `row` of its results."""
+    return _open(Path(workdir).expanduser(), row).sampler
+
+
+def generate(
+    workdir: str | Path,
+    out: str | Path,
+    *,
+    count: int,
+    seed: int = 0,
+    row: str | None = None,
+    batch_size: int | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes samples in the data's units to a .npz, a .csv, or a folder of PNG images."""
+    out = Path(out).expanduser()
+    write = {".npz": write_npz, ".csv": write_csv, "": write_pngs}.get(
+        "" if out.is_dir() else out.suffix.lower()
+    )
+    if write is None:
+        raise UserError(f"Cannot write {out}. Give a .npz, a .csv, or a folder for PNG images.")
+    if count < 1 or not 0 <= seed < 2**32 or (batch_size is not None and batch_size < 1):
+        raise UserError("count and batch size must be 1 or more, and seed from 0 to 2**32 - 1.")
+    if out.is_dir() and any(out.iterdir()):
+        raise UserError(f"The folder {out} is not empty. Give a new one.")
+    if out.is_file() and not overwrite:
+        raise UserError(f"{out} exists. Give another path, or pass --overwrite.")
+    name, sampler, units, config = _open(Path(workdir).expanduser(), row)
+    if write is write_pngs and not units.images:
+        raise UserError("This run makes rows of numbers, not images. Give a .npz or a .csv.")
+    key, batch_size = jax.random.key(seed), batch_size or config.batch_size
+    write(out, draw_examples(sampler, units, key, count, batch_size, name), count)
+
+
+def _open(workdir: Path, name: str | None) -> _Saved:
+    if not (workdir / RESULTS).is_file():
+        raise UserError(
+            f"{workdir} holds no finished run. Check the path, or finish the run with "
+            f"`mmjax run --workdir={workdir}`."
+        )
+    results = read_record(workdir / RESULTS)
+    config = complete(results["config"])
+    units = Units(**{key: tuple(value) for key, value in results["units"].items()})
+    row = look_up({row["name"]: row for row in results["rows"]}, name or results["chosen"], "row")
+    folders = {name: workdir / "stages" / folder for name, folder in results["networks"].items()}
+
+    net = build_net(config.flow)
+    velocity = Partial(net.apply, trained_weights(net, units.shape, folders["flow"]))
+    plan = tuple(Entry(**entry) for entry in row["corrections"])
+    designs = {entry.corrector: design_of(config, entry.corrector) for entry in plan}
+    correctors = {
+        name: design.with_weights(trained_weights(design.net, units.shape, folders[name]))
+        for name, design in designs.items()
+    }
+    plain = Sampler(velocity, units.shape, time_grid(row["steps"]), row["solver"])
+    return _Saved(row["name"], with_plan(plain, correctors, plan), units, config)

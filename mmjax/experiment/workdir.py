@@ -1,0 +1,74 @@
+"""A workdir, and the stages in it.
+
+A stage's folder is named by a hash of everything that the stage depends on. So work is reused
+exactly when that is unchanged, and a changed setting leaves the earlier work where it is.
+"""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from ml_collections import ConfigDict
+
+from mmjax.errors import UserError
+from mmjax.experiment.config.loading import complete, flatten
+from mmjax.storage.files import check_format, read_record, write_record
+
+CONFIG, RESULTS, REPORT = "config.json", "results.json", "report.html"
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def claim(workdir: Path) -> Iterator[None]:
+    """Opens `workdir` for one run at a time. The lock ends with the process, however it ends."""
+    foreign = [name for name in (CONFIG, RESULTS, REPORT) if (workdir / name).exists()]
+    if foreign and not (workdir / "format.json").exists():
+        raise UserError(
+            f"{workdir} holds a {foreign[0]} that mmjax did not write. Choose another workdir."
+        )
+    workdir.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(workdir / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another run is using {workdir}. Wait, or use another workdir.") from None
+    with lock:
+        check_format(workdir)
+        yield
+
+
+def stored_config(workdir: Path) -> ConfigDict:
+    """Returns the config of the last run that was started in `workdir`."""
+    if not (workdir / CONFIG).is_file():
+        raise UserError(f"No run has started in {workdir}. Give --config too.")
+    return complete(read_record(workdir / CONFIG)["config"])
+
+
+def stage(workdir: Path, kind: str, inputs: dict[str, Any], *, announce: bool = True) -> Path:
+    """Returns the folder of the stage of this `kind` that depends on exactly `inputs`."""
+    text = json.dumps(inputs, sort_keys=True)
+    folder = workdir / "stages" / f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+    record = folder / "inputs.json"
+    if record.exists():
+        read_record(record)
+        status = "continuing from earlier work in"
+    else:
+        status = f"{_changes(folder, kind, json.loads(text))}starting in"
+        write_record(record, {"inputs": inputs})
+    if announce:
+        _log.info("%s: %s %s", kind, status, folder)
+    return folder
+
+
+def _changes(folder: Path, kind: str, inputs: dict[str, Any]) -> str:
+    earlier = list(folder.parent.glob(f"{kind}-*/inputs.json"))
+    if not earlier:
+        return ""
+    before = dict(flatten(read_record(max(earlier, key=lambda p: p.stat().st_mtime))["inputs"]))
+    changed = [key for key, value in flatten(inputs) if before.get(key) != value]
+    return f"differs from earlier work in {', '.join(changed)}, so "

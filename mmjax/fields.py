@@ -1,0 +1,50 @@
+"""The two callables that everything is built on: `velocity(t, x)` and `corrector(t, x)`."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from mmjax.errors import UserError
+
+Batch: TypeAlias = Float[Array, "batch *shape"]
+BatchLike: TypeAlias = Float[ArrayLike, "batch *shape"]
+Time: TypeAlias = Float[Array, ""]
+BatchTimes: TypeAlias = Float[Array, " batch"]
+Scalar: TypeAlias = Float[Array, ""]
+
+# `(t, x)` or `(t, x, cond)` to an array of x's shape: a velocity, or a corrector's displacement.
+Field: TypeAlias = Callable[..., Batch]
+
+
+def as_state(x: BatchLike) -> Batch:
+    """Returns `x` in float32 or wider: a small correction is lost in half precision."""
+    x = jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise UserError(
+            f"Expected floating-point values in the flow's own space, but got {x.dtype}. "
+            "For uint8 images and a flow trained by mmjax, pass images / 127.5 - 1."
+        )
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def bind(field: Field, cond: PyTree | None) -> Field:
+    """Returns `field` as a pytree function of `(t, x)` that keeps x's shape and dtype."""
+    return Partial(_evaluate, field, () if cond is None else (cond,))
+
+
+def _evaluate(field: Field, conditions: tuple[PyTree, ...], t: Time, x: Batch) -> Batch:
+    value = jnp.asarray(field(t, x, *conditions), x.dtype)
+    if value.shape != x.shape:
+        raise UserError(
+            f"A velocity or corrector must return the shape of its input, {x.shape}, "
+            f"but one returned {value.shape}."
+        )
+    return value
+
+
+def per_example(values: Float[Array, " batch"], x: Batch) -> Float[Array, "batch *ones"]:
+    """Reshapes one number an example so that it broadcasts against `x`."""
+    return values.reshape(-1, *[1] * (x.ndim - 1))

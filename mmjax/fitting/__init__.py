@@ -1,0 +1,1 @@
+"""Long work with progress and resume: training, marginals in bulk and tuning."""

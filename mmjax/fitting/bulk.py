@@ -1,0 +1,66 @@
+"""More samples than fit on the devices at once."""
+
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from mmjax.data.dataset import Examples
+from mmjax.data.units import Units
+from mmjax.errors import UserError
+from mmjax.fitting.devices import split_over_devices
+from mmjax.fitting.progress import progress_bar
+from mmjax.randomness import sample_keys
+from mmjax.sampling.sampler import Sampler
+
+
+class DivergenceError(UserError):
+    """A solve left the finite numbers."""
+
+
+def map_batches(
+    function: Callable[..., jax.Array], *arrays: np.ndarray, batch_size: int
+) -> Iterator[Float[np.ndarray, "batch ..."]]:
+    """Applies `function` to even batches of the arrays' rows, each split over the devices.
+
+    A short batch repeats its last row, so that one compiled shape serves all.
+    """
+    count, devices = len(arrays[0]), jax.device_count()
+    size = -(-batch_size // devices) * devices
+    for start in range(0, count, size):
+        rows = np.minimum(np.arange(start, start + size), count - 1)
+        batch = jax.device_put([array[rows] for array in arrays], split_over_devices())
+        result = np.asarray(function(*batch))[: count - start]
+        if not np.isfinite(result).all():
+            raise DivergenceError(
+                "A solve reached NaN or infinite values. Use more steps or smaller corrections, "
+                "or train the flow with a lower learning rate."
+            )
+        yield result
+
+
+def even_batch_size(count: int, limit: int) -> int:
+    """Returns the batch size within `limit` that covers `count` rows with the least padding."""
+    return -(-count // -(-count // limit))
+
+
+def sample_batches(
+    sampler: Sampler, key: PRNGKeyArray, count: int, batch_size: int
+) -> Iterator[Float[np.ndarray, "batch *shape"]]:
+    """Yields the samples of `sampler(key, count)`, batch by batch."""
+    return map_batches(
+        lambda indices: sampler.from_keys(sample_keys(key, indices)),
+        np.arange(count),
+        batch_size=even_batch_size(count, batch_size),
+    )
+
+
+def draw_examples(
+    sampler: Sampler, units: Units, key: PRNGKeyArray, count: int, batch_size: int, name: str
+) -> Iterator[Examples]:
+    """Yields samples in the data's own units, and shows progress."""
+    with progress_bar(name, "samples", count) as bar:
+        for batch in sample_batches(sampler, key, count, batch_size):
+            bar.update(len(batch))
+            yield units.decode(batch)

@@ -1,0 +1,111 @@
+"""Scoring candidate schedules, all on the same noise."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from mmjax.fields import Batch, Field
+from mmjax.fitting.bulk import DivergenceError, even_batch_size, map_batches
+from mmjax.randomness import sample_keys, source_noise
+from mmjax.sampling.sampler import Sampler
+from mmjax.sampling.schedule import Correction
+from mmjax.storage.files import read_record, write_record
+
+States: TypeAlias = Float[np.ndarray, "count *shape"]
+
+
+class Entry(NamedTuple):
+    """A correction whose corrector is given by name, so that it can be stored and compared."""
+
+    corrector: str
+    step: int
+    alpha: float
+    beta: float = 0.0
+
+
+Plan: TypeAlias = tuple[Entry, ...]
+
+
+def with_plan(sampler: Sampler, correctors: Mapping[str, Field], plan: Plan) -> Sampler:
+    corrections = (Correction(e.step, correctors[e.corrector], e.alpha, e.beta) for e in plan)
+    return replace(sampler, corrections=tuple(corrections))
+
+
+def read_trials(path: Path) -> dict[Plan, float]:
+    trials = read_record(path)["trials"] if path.exists() else []
+    # JSON has no infinity, so a plan that diverged is stored with no score.
+    return {tuple(Entry(*e) for e in plan): np.inf if s is None else s for plan, s in trials}
+
+
+class Trials:
+    """Scores plans by `judge` (lower is better), and keeps the scores in `path` to resume from."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        correctors: Mapping[str, Field],
+        judge: Callable[[Iterable[States]], float],
+        *,
+        key: PRNGKeyArray,
+        count: int,
+        batch_size: int,
+        path: Path,
+        on_trial: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.sampler, self._correctors, self._judge = sampler, correctors, judge
+        self._key, self._indices = key, np.arange(count)
+        self._batch_size = even_batch_size(count, batch_size)
+        self._path, self._scores, self._on_trial = path, read_trials(path), on_trial
+        self._arrival = lru_cache(maxsize=sampler.steps + 2)(self._solve_to)
+
+    def score(self, plan: Plan, changed: int = 0) -> float:
+        """Returns the score of `plan`. The solve up to step `changed` is shared between plans."""
+        if plan not in self._scores:
+            try:
+                x = self._arrival(_before(plan, changed), changed)
+                self._scores[plan] = self._judge(self._run(self._corrected(plan), x, changed))
+            except DivergenceError:
+                self._scores[plan] = np.inf
+            trials = [(p, s if np.isfinite(s) else None) for p, s in self._scores.items()]
+            write_record(self._path, {"trials": trials})
+            self._on_trial()
+        return self._scores[plan]
+
+    def relative_move(self, plan: Plan, corrector: str, step: int) -> float:
+        """Returns how far an alpha of 1 moves the samples that reach `step`, over their spread."""
+        x = self._arrival(_before(plan, step), step)
+        unit = self._corrected((Entry(corrector, step, 1.0),))
+        # On a grid that ends at this step, the run is that one correction.
+        moves = (
+            np.concatenate(list(self._run(replace(unit, grid=unit.grid[: step + 1]), x, step))) - x
+        )
+        return float(np.sqrt(np.mean(moves**2) / np.mean(x.var(axis=0))))
+
+    def _solve_to(self, plan: Plan, step: int) -> States:
+        if step == 0:
+            return np.asarray(
+                source_noise(sample_keys(self._key, self._indices), self.sampler.shape)
+            )
+        x = self._arrival(_before(plan, step - 1), step - 1)
+        return np.concatenate(list(self._run(self._corrected(plan), x, step - 1, step)))
+
+    def _corrected(self, plan: Plan) -> Sampler:
+        return with_plan(self.sampler, self._correctors, plan)
+
+    def _run(
+        self, sampler: Sampler, x: States, start: int, stop: int | None = None
+    ) -> Iterable[States]:
+        def run(x: Batch, indices: jax.Array) -> Batch:
+            return sampler.run(x, sample_keys(self._key, indices), start=start, stop=stop)
+
+        return map_batches(run, x, self._indices, batch_size=self._batch_size)
+
+
+def _before(plan: Plan, step: int) -> Plan:
+    return tuple(entry for entry in plan if entry.step < step)

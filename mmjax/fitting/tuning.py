@@ -1,0 +1,66 @@
+"""A greedy search for a corrector's schedule, starting from no correction."""
+
+from collections.abc import Iterator, Sequence
+
+from mmjax.fitting.trials import Entry, Plan, Trials
+
+# Useful alphas differ by orders of magnitude between correctors, so the search starts from the
+# alpha that moves samples by this share of their spread.
+_FIRST_MOVE = 0.04
+_MAX_DOUBLINGS = 5
+# A correction must lower the score by this share to be worth its cost.
+_MIN_GAIN = 0.002
+
+
+def tune(
+    trials: Trials, corrector: str, steps: Sequence[int], betas: Sequence[float], most: int
+) -> Iterator[Plan]:
+    """Yields the best plan found with 1, 2, ... corrections, while each beats the one before.
+
+    It yields nothing if no correction beats the plain sampler. A step may be corrected repeatedly.
+    """
+    plan: Plan = ()
+    for _ in range(most):
+        longer = [_extend(trials, plan, corrector, step) for step in steps]
+        best = _add_noise(trials, min(longer, key=trials.score), betas)
+        for index in reversed(range(len(best))):
+            best = _climb(trials, best, index, factor=2**0.5)
+        if trials.score(best) >= (1 - _MIN_GAIN) * trials.score(plan):
+            return
+        yield (plan := best)
+
+
+def _extend(trials: Trials, plan: Plan, corrector: str, step: int) -> Plan:
+    if same_step := [entry for entry in plan if entry.step == step]:
+        alpha = same_step[-1].alpha / 2
+    else:
+        alpha = _FIRST_MOVE / max(trials.relative_move(plan, corrector, step), 1e-12)
+    return _climb(trials, (*plan, Entry(corrector, step, _rounded(alpha))), len(plan), factor=2)
+
+
+def _climb(trials: Trials, plan: Plan, index: int, factor: float) -> Plan:
+    """Scales one entry's alpha down or up by `factor` for as long as that helps."""
+    step = plan[index].step
+    for scale in (1 / factor, factor):
+        start = plan
+        for _ in range(_MAX_DOUBLINGS):
+            entry = plan[index]._replace(alpha=_rounded(plan[index].alpha * scale))
+            scaled = (*plan[:index], entry, *plan[index + 1 :])
+            if trials.score(scaled, step) >= trials.score(plan, step):
+                break
+            plan = scaled
+        if plan != start:
+            break
+    return plan
+
+
+def _add_noise(trials: Trials, plan: Plan, betas: Sequence[float]) -> Plan:
+    *earlier, newest = plan
+    if newest.step == trials.sampler.steps:
+        return plan
+    noisy = [(*earlier, newest._replace(beta=beta)) for beta in betas]
+    return min([plan, *noisy], key=lambda candidate: trials.score(candidate, newest.step))
+
+
+def _rounded(alpha: float) -> float:
+    return float(f"{alpha:.3g}")

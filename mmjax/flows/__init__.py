@@ -1,0 +1,1 @@
+"""Flow matching: couplings, the loss, solvers and marginals."""

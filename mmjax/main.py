@@ -1,0 +1,96 @@
+"""The command line. JAX is imported only once the flags are known to be good."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import mmjax
+from mmjax.errors import UserError
+from mmjax.experiment.config.loading import config_name, load_config, override
+from mmjax.experiment.report.table import as_text
+from mmjax.experiment.workdir import REPORT, stored_config
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments and arguments[0].startswith("--") and arguments[0] != "--help":
+        arguments.insert(0, "run")
+    keys = {word.partition("=")[0] for word in arguments if word.startswith("--config.")}
+    flags = _parser(keys).parse_args(arguments)
+    log = logging.getLogger("mmjax")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        flags.command(flags)
+    except (UserError, OSError) as error:
+        print(f"mmjax: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("mmjax: interrupted. The same command resumes a run.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _run(flags: argparse.Namespace) -> None:
+    if not (flags.config or flags.workdir):
+        raise UserError("Give --config, such as --config=digits, or the --workdir of a run.")
+    config = load_config(flags.config) if flags.config else stored_config(flags.workdir)
+    for name, text in vars(flags).items():
+        if name.startswith("config."):
+            override(config, name.removeprefix("config."), text)
+    workdir = flags.workdir or Path("runs", config_name(flags.config))
+    print(as_text(mmjax.run(config, workdir)))
+    print(f"Report: {workdir / REPORT}")
+
+
+def _generate(flags: argparse.Namespace) -> None:
+    mmjax.generate(**{name: value for name, value in vars(flags).items() if name != "command"})
+    print(f"Wrote {flags.count:,} samples to {flags.out}")
+
+
+def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "mmjax",
+        description="Marginal Matching: better samples from a frozen flow.",
+        epilog="run is the default command, as in: mmjax --config=digits --config.seed=1",
+    )
+    commands = parser.add_subparsers(required=True, metavar="{run,generate}")
+
+    run = commands.add_parser(
+        "run",
+        help="train a flow and its correctors, tune them and report; resumes",
+        epilog="Override any setting with --config.KEY=VALUE, such as --config.flow.train_steps=500.",
+        allow_abbrev=False,
+    )
+    run.set_defaults(command=_run)
+    run.add_argument(
+        "--config",
+        help="a config file or a packaged name, with :smoke to shrink it (default: the workdir's)",
+    )
+    run.add_argument("--workdir", type=_path, help="default: runs/<config name>")
+    for flag in sorted(config_flags):
+        run.add_argument(flag, dest=flag.removeprefix("--"), help=argparse.SUPPRESS)
+
+    generate = commands.add_parser("generate", help="draw samples from a finished run")
+    generate.set_defaults(command=_generate)
+    generate.add_argument("--workdir", type=_path, required=True)
+    generate.add_argument(
+        "--out", type=_path, required=True, help=".npz, .csv, or a folder for PNGs"
+    )
+    generate.add_argument("--count", type=int, default=1000, help="default: %(default)s")
+    generate.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    generate.add_argument("--row", help="a name in results.json (default: the one the run chose)")
+    generate.add_argument("--batch-size", type=int, help="default: the run's")
+    generate.add_argument("--overwrite", action="store_true", help="replace an existing file")
+    return parser
+
+
+def _path(text: str) -> Path:
+    # A shell leaves the tilde of --flag=~/path as it is.
+    return Path(text).expanduser()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Distances between sets of samples, computed batch by batch in float64."""

@@ -1,0 +1,1 @@
+"""Time-dependent networks in Flax Linen."""

@@ -1,0 +1,59 @@
+"""The blocks of a guided-diffusion UNet, with the arithmetic of torchcfm's."""
+
+import math
+from typing import TypeAlias
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Maps: TypeAlias = Float[Array, "batch height width channels"]
+# A scalar time gives one row, which the whole batch shares.
+Embedding: TypeAlias = Float[Array, "#batch features"]
+
+
+def sinusoids(t: Float[Array, "*batch"], size: int, slowest: float = 1e-4) -> Embedding:
+    """Cosines and then sines of `t`, at frequencies that fall from 1 towards `slowest`."""
+    frequencies = slowest ** (jnp.arange(size // 2) / (size // 2))
+    angles = jnp.reshape(t, (-1, 1)) * frequencies
+    return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
+
+
+def conv(channels: int, name: str, *, stride: int = 1, zero: bool = False) -> nn.Conv:
+    """A 3x3 convolution, padded by one on both sides whatever the stride."""
+    init = nn.initializers.zeros if zero else nn.initializers.lecun_normal()
+    return nn.Conv(channels, (3, 3), stride, padding=1, kernel_init=init, name=name)
+
+
+def normalise(h: Maps, name: str) -> Maps:
+    return nn.GroupNorm(math.gcd(32, h.shape[-1]), epsilon=1e-5, name=name)(h)
+
+
+class ResidualBlock(nn.Module):
+    channels: int
+    dropout: float
+
+    @nn.compact
+    def __call__(self, x: Maps, time: Embedding) -> Maps:
+        h = conv(self.channels, "conv_in")(nn.silu(normalise(x, "norm_in")))
+        h += nn.Dense(self.channels, name="time")(nn.silu(time))[:, None, None]
+        h = nn.silu(normalise(h, "norm_out"))
+        h = nn.Dropout(self.dropout)(h, deterministic=not self.has_rng("dropout"))
+        h = conv(self.channels, "conv_out", zero=True)(h)
+        if x.shape[-1] != self.channels:
+            x = nn.Dense(self.channels, name="skip")(x)
+        return x + h
+
+
+class AttentionBlock(nn.Module):
+    head_channels: int
+
+    @nn.compact
+    def __call__(self, x: Maps) -> Maps:
+        batch, height, width, channels = x.shape
+        heads = channels // self.head_channels
+        qkv = nn.Dense(3 * channels, name="qkv")(normalise(x, "norm"))
+        # Each head's query, key and value lie together: the order of the released checkpoints.
+        qkv = qkv.reshape(batch, height * width, heads, 3, self.head_channels)
+        h = nn.dot_product_attention(*jnp.unstack(qkv, axis=3)).reshape(x.shape)
+        return x + nn.Dense(channels, kernel_init=nn.initializers.zeros, name="out")(h)

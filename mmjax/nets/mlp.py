@@ -1,0 +1,40 @@
+"""A residual MLP for vectors, and for images small enough to treat as vectors."""
+
+import math
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mmjax.fields import Batch
+from mmjax.nets.blocks import sinusoids
+
+
+class MLP(nn.Module):
+    """Maps a time and a batch to an array of the batch's shape, through `depth` residual blocks."""
+
+    width: int = 128
+    depth: int = 4
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(self, t: Float[Array, "*batch"], x: Batch) -> Batch:
+        out = nn.Dense(2 * math.prod(x.shape[1:]), kernel_init=nn.initializers.zeros, name="out")
+        # Much of a velocity or a score is a multiple of x, which need not fit through `width`.
+        shift, gain = jnp.split(out(self.features(t, x)), 2, axis=1)
+        return shift.reshape(x.shape) + gain.reshape(x.shape) * x
+
+    @nn.compact
+    def features(self, t: Float[Array, "*batch"], x: Batch) -> Float[Array, "batch width"]:
+        """Returns the activations that the last layer reads."""
+        time = sinusoids(20 * t, 16, slowest=0.03)
+        h = nn.Dense(self.width, name="in")(x.reshape(len(x), -1))
+        for index in range(self.depth):
+            update = nn.LayerNorm(name=f"block_{index}_norm")(h)
+            update = nn.Dense(self.width, name=f"block_{index}_in")(update)
+            update = nn.silu(update + nn.Dense(self.width, name=f"block_{index}_time")(time))
+            update = nn.Dropout(self.dropout)(update, deterministic=not self.has_rng("dropout"))
+            h += nn.Dense(self.width, kernel_init=nn.initializers.zeros, name=f"block_{index}_out")(
+                update
+            )
+        return nn.LayerNorm(name="norm_out")(h)

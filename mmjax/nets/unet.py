@@ -1,0 +1,81 @@
+"""The paper's UNet, for images of any size. The defaults are its CIFAR-10 flow."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from einops import rearrange, repeat
+from jaxtyping import Array, Float
+
+from mmjax.nets.blocks import AttentionBlock, Maps, ResidualBlock, conv, normalise, sinusoids
+
+
+class UNet(nn.Module):
+    """Maps a time and NHWC images to an array of the images' shape.
+
+    Attributes:
+        width: Channels at the first level.
+        depth: Residual blocks at each level on the way down. The way up has one more.
+        multipliers: Each level's channels over `width`. Each level halves the resolution.
+        attention_levels: The levels with attention, from 0. The middle always has it.
+        head_channels: Channels of one attention head.
+        dropout: Applied only when `apply` is given a "dropout" key.
+        fold: Side of the pixel squares that are folded into channels first. A CPU runs few
+            channels at full resolution slowly, so 2 suits small models.
+        time_scale: Multiplies t before its embedding. torchcfm's checkpoints have 1.
+    """
+
+    width: int = 128
+    depth: int = 2
+    multipliers: tuple[int, ...] = (1, 2, 2, 2)
+    attention_levels: tuple[int, ...] = (1,)
+    head_channels: int = 64
+    dropout: float = 0.1
+    fold: int = 1
+    time_scale: float = 1.0
+
+    @nn.compact
+    def __call__(self, t: Float[Array, "*batch"], x: Maps) -> Maps:
+        _, height, width, channels = x.shape
+        h = conv(channels * self.fold**2, "conv_out", zero=True)(self.features(t, x))
+        h = rearrange(h, "b h w (i j c) -> b (h i) (w j) c", i=self.fold, j=self.fold)
+        return h[:, :height, :width]
+
+    @nn.compact
+    def features(self, t: Float[Array, "*batch"], x: Maps) -> Maps:
+        """Returns the activations that the last layer reads."""
+        time = sinusoids(t * self.time_scale, self.width)
+        time = nn.Dense(4 * self.width, name="time_in")(time)
+        time = nn.Dense(4 * self.width, name="time_out")(nn.silu(time))
+
+        def block(h: Maps, level: int, name: str, attend: bool) -> Maps:
+            channels = self.width * self.multipliers[level]
+            h = ResidualBlock(channels, self.dropout, name=name)(h, time)
+            return AttentionBlock(self.head_channels, name=f"{name}_attention")(h) if attend else h
+
+        levels = range(len(self.multipliers))
+        h = conv(self.width * self.multipliers[0], "conv_in")(self._folded(x))
+        skips = [h]
+        for level in levels:
+            for index in range(self.depth):
+                h = block(h, level, f"down_{level}_{index}", level in self.attention_levels)
+                skips.append(h)
+            if level != levels[-1]:
+                h = conv(h.shape[-1], f"downsample_{level}", stride=2)(h)
+                skips.append(h)
+
+        h = block(h, levels[-1], "middle_0", attend=True)
+        h = block(h, levels[-1], "middle_1", attend=False)
+
+        for level in reversed(levels):
+            for index in range(self.depth + 1):
+                h = jnp.concatenate([h, skips.pop()], axis=-1)
+                h = block(h, level, f"up_{level}_{index}", level in self.attention_levels)
+            if level != 0:
+                _, height, width, _ = skips[-1].shape
+                h = repeat(h, "b h w c -> b (h 2) (w 2) c")[:, :height, :width]
+                h = conv(h.shape[-1], f"upsample_{level}")(h)
+        return nn.silu(normalise(h, "norm_out"))
+
+    def _folded(self, x: Maps) -> Maps:
+        _, height, width, _ = x.shape
+        x = jnp.pad(x, [(0, 0), (0, -height % self.fold), (0, -width % self.fold), (0, 0)])
+        return rearrange(x, "b (h i) (w j) c -> b h w (i j c)", i=self.fold, j=self.fold)

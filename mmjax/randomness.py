@@ -1,0 +1,35 @@
+"""Random numbers that depend on a sample's index, never on the batch that it is in."""
+
+import zlib
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, Key, PRNGKeyArray
+
+
+def derive_seed(seed: int, purpose: str) -> int:
+    """Returns a seed of its own for each purpose, so that tuning and reporting share no noise."""
+    return zlib.crc32(f"{purpose} {seed}".encode())
+
+
+@jax.jit
+def sample_keys(key: PRNGKeyArray, indices: Int[ArrayLike, " batch"]) -> Key[Array, " batch"]:
+    """Returns the key of each numbered sample."""
+    return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, jnp.asarray(indices))
+
+
+@partial(jax.jit, static_argnames="shape")
+def normal(
+    keys: Key[Array, " batch"], stream: Int[ArrayLike, ""], shape: tuple[int, ...]
+) -> Float[Array, "batch *shape"]:
+    """Draws standard normal noise for each key. Different streams are independent."""
+    stream_keys = jax.vmap(jax.random.fold_in, in_axes=(0, None))(keys, stream)
+    return jax.vmap(lambda key: jax.random.normal(key, shape, jnp.float32))(stream_keys)
+
+
+def source_noise(
+    keys: Key[Array, " batch"], shape: tuple[int, ...]
+) -> Float[Array, "batch *shape"]:
+    """Draws the points that samples start from. Corrections use the streams after this one."""
+    return normal(keys, 0, shape)

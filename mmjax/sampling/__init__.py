@@ -1,0 +1,1 @@
+"""The corrected sampler, its schedules and its cost."""

@@ -1,0 +1,69 @@
+"""When to correct, and by how much."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from mmjax.errors import UserError
+from mmjax.fields import Field
+
+Entries: TypeAlias = Sequence[Float[ArrayLike, ""]] | Float[Array | np.ndarray, " times"]
+
+
+class Correction(eqx.Module):
+    """At the grid's time number `step`: x += alpha · corrector(t, x + beta · ε).
+
+    `step` is static. `alpha` and `beta` are traced, so new values never recompile.
+    """
+
+    step: int = eqx.field(static=True)
+    corrector: Field
+    alpha: Float[ArrayLike, ""]
+    beta: Float[ArrayLike, ""] = 0.0
+
+
+class Schedule(eqx.Module):
+    """The short form of one corrector's corrections: an alpha and a beta for each grid time.
+
+    The times whose alpha is zero when the schedule is built are skipped, also after it has been
+    passed through `jit`.
+    """
+
+    alpha: Float[Array, " times"]
+    beta: Float[Array, " times"]
+    corrected_steps: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, alpha: Entries, beta: Entries | None = None) -> None:
+        self.alpha = jnp.asarray(alpha, float)
+        self.beta = jnp.zeros_like(self.alpha) if beta is None else jnp.asarray(beta, float)
+        if self.alpha.ndim != 1 or self.alpha.shape != self.beta.shape:
+            raise UserError(
+                "alpha and beta must be lists of one length, "
+                f"but have shapes {self.alpha.shape} and {self.beta.shape}."
+            )
+        # Read from the argument: under jit, self.alpha is traced even where it was constant.
+        entries = jax.device_get(alpha) if is_known(alpha) else alpha
+        self.corrected_steps = tuple(n for n, entry in enumerate(entries) if not is_zero(entry))
+
+    def corrections(self, corrector: Field, steps: int) -> list[Correction]:
+        """Returns the long form, for a grid of `steps` steps."""
+        if len(self.alpha) != steps + 1:
+            raise UserError(
+                f"A grid of {steps} steps has {steps + 1} times, so its schedule needs "
+                f"{steps + 1} entries, not {len(self.alpha)}."
+            )
+        return [Correction(n, corrector, self.alpha[n], self.beta[n]) for n in self.corrected_steps]
+
+
+def is_known(value: object) -> bool:
+    """Whether `value` can be read now, as opposed to being traced."""
+    return not isinstance(value, jax.core.Tracer)
+
+
+def is_zero(value: ArrayLike) -> bool:
+    return is_known(value) and not np.asarray(value).any()

@@ -1,0 +1,1 @@
+"""Versioned artefacts on disk."""

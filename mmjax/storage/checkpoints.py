@@ -1,0 +1,49 @@
+"""Training state in orbax checkpoints."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+import orbax.checkpoint as ocp
+from jax.sharding import Sharding
+from jaxtyping import PyTree
+
+from mmjax.storage.files import check_format
+
+
+class Checkpoints:
+    """The two newest checkpoints of one network. A kill in mid-save leaves them whole."""
+
+    def __init__(self, manager: ocp.CheckpointManager) -> None:
+        self._manager = manager
+
+    @property
+    def step(self) -> int:
+        """The number of training steps that the newest checkpoint holds, or 0."""
+        return self._manager.latest_step() or 0
+
+    def save(self, step: int, parts: dict[str, PyTree]) -> None:
+        items = {name: ocp.args.StandardSave(part) for name, part in parts.items()}
+        self._manager.save(step, args=ocp.args.Composite(**items))
+
+    def restore(self, like: dict[str, PyTree], sharding: Sharding) -> dict[str, PyTree]:
+        """Reads the parts named in `like` onto any devices, whichever wrote them."""
+        like = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like
+        )
+        items = {name: ocp.args.StandardRestore(part) for name, part in like.items()}
+        return dict(self._manager.restore(self.step, args=ocp.args.Composite(**items)))
+
+
+@contextmanager
+def open_checkpoints(directory: Path, *, read_only: bool = False) -> Iterator[Checkpoints]:
+    check_format(directory)
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=None if read_only else 2,
+        cleanup_tmp_directories=not read_only,
+        create=False,
+        read_only=read_only,
+    )
+    with ocp.CheckpointManager(directory.resolve(), options=options) as manager:
+        yield Checkpoints(manager)

@@ -1,0 +1,60 @@
+"""Files that are whole or absent, and records that carry a format version."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from mmjax.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a file that replaces `path` only once it is complete."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION} | record, indent=2, allow_nan=False)
+    with atomic_write(path) as file:
+        file.write(f"{text}\n".encode())
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Reads what `write_record` wrote, and refuses what a newer mmjax did."""
+    try:
+        record = json.loads(path.read_bytes())
+        version = record["format_version"]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{path} is damaged, or mmjax did not write it. Move it away, or use another workdir."
+        ) from None
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this mmjax reads up to {FORMAT_VERSION}. "
+            "Upgrade mmjax to open it."
+        )
+    del record["format_version"]
+    return record
+
+
+def check_format(directory: Path) -> None:
+    """Marks a new artefact's folder with the format version, or checks an existing one's."""
+    path = directory / "format.json"
+    if path.exists():
+        read_record(path)
+    else:
+        write_record(path, {})
