@@ -9,12 +9,14 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.data.source = "digits"
     config.batch_size = 2_000
-    config.flow.update(train_steps=8_000, learning_rate=5e-3)
-    config.sampler.update(solver="midpoint", steps=2)
+    config.flow.update(train_steps=10_000, learning_rate=5e-3)
+    config.sampler.update(solver="midpoint", steps=1)
     config.marginals.forward_count = 20_000
     config.score.update(train_steps=1_000, sigma=0.1)
-    config.classifier.update(
-        at_steps=(2,), batch_size=64, pgd_steps=1, input_noise=0.4, clip_final=True
-    )
+    # With 1,222 training images, the classifier needs blurred inputs not to learn them by heart.
+    config.classifier.update(at_steps=(1,), input_noise=0.6, clip_final=True)
+    config.classifier.update(train_steps=3_000, batch_size=64, pgd_steps=1, pgd_radius=0.005)
+    config.classifier.net.update(width=96, depth=1)
     config.evaluation.solvers += ("dopri5",)
+    config.evaluation.plain_budgets = (8,)
     return config

@@ -1,8 +1,10 @@
 """The two callables that everything is built on: `velocity(t, x)` and `corrector(t, x)`."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PyTree
@@ -32,6 +34,11 @@ def as_state(x: BatchLike) -> Batch:
 
 def bind(field: Field, cond: PyTree | None) -> Field:
     """Returns `field` as a pytree function of `(t, x)` that keeps x's shape and dtype."""
+    try:
+        hash(tuple(leaf for leaf in jax.tree.leaves(field) if callable(leaf)))
+    except TypeError:
+        # jit keys on the callable, and some, such as a bound Linen module, cannot be keys.
+        field = functools.partial(field)
     return Partial(_evaluate, field, () if cond is None else (cond,))
 
 

@@ -19,9 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.insert(0, "run")
     keys = {word.partition("=")[0] for word in arguments if word.startswith("--config.")}
     flags = _parser(keys).parse_args(arguments)
-    log = logging.getLogger("mmjax")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
-    log.setLevel(logging.INFO)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("mmjax").setLevel(logging.INFO)
     try:
         flags.command(flags)
     except (UserError, OSError) as error:
@@ -61,7 +60,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="train a flow and its correctors, tune them and report; resumes",
-        epilog="Override any setting with --config.KEY=VALUE, such as --config.flow.train_steps=500.",
+        epilog="Override any setting with --config.KEY=VALUE, as in --config.flow.train_steps=500.",
         allow_abbrev=False,
     )
     run.set_defaults(command=_run)

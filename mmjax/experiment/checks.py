@@ -39,12 +39,12 @@ _RULES: dict[str, Rule] = {
     "*.solver*": _one_of(SOLVERS),
     "correctors": _one_of(CORRECTORS),
     "schedule.presets": _one_of(PRESETS),
-    "schedule.betas": _SIZE,
     "evaluation.reference": _one_of(["test", "train"]),
     **dict.fromkeys(["*.count", "*.width"], _whole(2)),
     **dict.fromkeys(["*.at_steps", "*.attention_levels"], _whole(0)),
     **dict.fromkeys(["*batch_size", "*.train_steps", "*.checkpoint_every", "*.steps"], _whole(1)),
-    **dict.fromkeys(["*.depth", "*.multipliers", "*.head_channels", "*.fold"], _whole(1)),
+    **dict.fromkeys(["*.depth", "*.multipliers", "*.head_channels"], _whole(1)),
+    **dict.fromkeys(["*.groups", "*.fold"], _whole(1)),
     **dict.fromkeys(["*.learning_rate", "*.clip_norm", "*.sigma", "*_epsilon"], _POSITIVE),
     **dict.fromkeys(["*.dropout", "*.ema_decay", "*_fraction"], _FRACTION),
     "data.source": (lambda value: True, "text"),
@@ -110,6 +110,10 @@ def _check_network(name: str, section: ConfigDict) -> None:
         _require(
             all(level < levels for level in (0, *net.attention_levels)),
             f"{name}.net.multipliers needs an entry for each level, attention_levels included.",
+        )
+        _require(
+            net.width % net.groups == 0 and net.width > net.groups,
+            f"{name}.net.groups must divide net.width into groups of 2 or more channels.",
         )
         widths = [net.width * net.multipliers[level] for level in (*net.attention_levels, -1)]
         _require(

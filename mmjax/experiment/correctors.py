@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import PyTree
@@ -53,7 +54,18 @@ CORRECTORS: dict[str, Callable[[ConfigDict], Design]] = {"score": _score, "class
 
 
 def design_of(config: ConfigDict, name: str) -> Design:
-    return CORRECTORS[name](config[name])
+    design = CORRECTORS[name](config[name])
+    return design._replace(loss=_precise(design.loss), displacement=_precise(design.displacement))
+
+
+def _precise(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps a TPU from multiplying in bfloat16, whose steps are as large as a small sigma."""
+
+    def precise(*arguments: Any) -> Any:
+        with jax.default_matmul_precision("high"):
+            return function(*arguments)
+
+    return precise
 
 
 def corrected_steps(config: ConfigDict, name: str) -> tuple[int, ...]:

@@ -52,7 +52,7 @@ def evaluate(
     names = {base: _plain_name(base)}
     names |= {base._replace(plan=p): f"{names[base]}+{n}" for n, p in schedules.plans.items()}
     rows = [bench.row(name, candidate) for candidate, name in names.items()]
-    budgets = [row["cost"] for row in rows]
+    budgets = [*(row["cost"] for row in rows), *settings.plain_budgets]
     diverged = []
     for rival in plain_rivals(settings, budgets):
         try:

@@ -82,10 +82,14 @@ def train(
 
     with open_checkpoints(directory / "checkpoints") as checkpoints:
         done = saved = checkpoints.step
+        if done == recipe.train_steps:
+            return trained_weights(network, shape, directory)
         if done:
             state = State(**checkpoints.restore(jax.eval_shape(initialise)._asdict(), everywhere))
         else:
-            state = jax.jit(initialise, out_shardings=everywhere)()
+            # Run once, so optimising it would take longer than it saves.
+            quickly = {"xla_backend_optimization_level": 0}
+            state = jax.jit(initialise, out_shardings=everywhere, compiler_options=quickly)()
         with (
             TrainingLog(directory, done) as log,
             progress_bar(name, "steps", recipe.train_steps, done) as bar,

@@ -45,4 +45,4 @@ def frechet_distance(a: Gaussian, b: Gaussian) -> float:
 
 def _compressed(blocks: list[np.ndarray]) -> Float[np.ndarray, "rank features"]:
     rows = np.concatenate(blocks)
-    return np.linalg.qr(rows, mode="r") if len(rows) > rows.shape[1] else rows
+    return np.asarray(np.linalg.qr(rows, mode="r")) if len(rows) > rows.shape[1] else rows

@@ -1,6 +1,5 @@
 """The blocks of a guided-diffusion UNet, with the arithmetic of torchcfm's."""
 
-import math
 from typing import TypeAlias
 
 import flax.linen as nn
@@ -25,19 +24,20 @@ def conv(channels: int, name: str, *, stride: int = 1, zero: bool = False) -> nn
     return nn.Conv(channels, (3, 3), stride, padding=1, kernel_init=init, name=name)
 
 
-def normalise(h: Maps, name: str) -> Maps:
-    return nn.GroupNorm(math.gcd(32, h.shape[-1]), epsilon=1e-5, name=name)(h)
+def normalise(h: Maps, groups: int, name: str) -> Maps:
+    return nn.GroupNorm(groups, epsilon=1e-5, name=name)(h)
 
 
 class ResidualBlock(nn.Module):
     channels: int
+    groups: int
     dropout: float
 
     @nn.compact
     def __call__(self, x: Maps, time: Embedding) -> Maps:
-        h = conv(self.channels, "conv_in")(nn.silu(normalise(x, "norm_in")))
+        h = conv(self.channels, "conv_in")(nn.silu(normalise(x, self.groups, "norm_in")))
         h += nn.Dense(self.channels, name="time")(nn.silu(time))[:, None, None]
-        h = nn.silu(normalise(h, "norm_out"))
+        h = nn.silu(normalise(h, self.groups, "norm_out"))
         h = nn.Dropout(self.dropout)(h, deterministic=not self.has_rng("dropout"))
         h = conv(self.channels, "conv_out", zero=True)(h)
         if x.shape[-1] != self.channels:
@@ -47,13 +47,15 @@ class ResidualBlock(nn.Module):
 
 class AttentionBlock(nn.Module):
     head_channels: int
+    groups: int
 
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
         batch, height, width, channels = x.shape
         heads = channels // self.head_channels
-        qkv = nn.Dense(3 * channels, name="qkv")(normalise(x, "norm"))
+        qkv = nn.Dense(3 * channels, name="qkv")(normalise(x, self.groups, "norm"))
         # Each head's query, key and value lie together: the order of the released checkpoints.
         qkv = qkv.reshape(batch, height * width, heads, 3, self.head_channels)
-        h = nn.dot_product_attention(*jnp.unstack(qkv, axis=3)).reshape(x.shape)
+        query, key, value = jnp.unstack(qkv, axis=3)
+        h = nn.dot_product_attention(query, key, value).reshape(x.shape)
         return x + nn.Dense(channels, kernel_init=nn.initializers.zeros, name="out")(h)

@@ -17,6 +17,8 @@ class UNet(nn.Module):
         multipliers: Each level's channels over `width`. Each level halves the resolution.
         attention_levels: The levels with attention, from 0. The middle always has it.
         head_channels: Channels of one attention head.
+        groups: Normalisation groups. A group needs several channels: normalising one alone
+            removes the time, which is added to a whole channel.
         dropout: Applied only when `apply` is given a "dropout" key.
         fold: Side of the pixel squares that are folded into channels first. A CPU runs few
             channels at full resolution slowly, so 2 suits small models.
@@ -28,6 +30,7 @@ class UNet(nn.Module):
     multipliers: tuple[int, ...] = (1, 2, 2, 2)
     attention_levels: tuple[int, ...] = (1,)
     head_channels: int = 64
+    groups: int = 32
     dropout: float = 0.1
     fold: int = 1
     time_scale: float = 1.0
@@ -48,8 +51,10 @@ class UNet(nn.Module):
 
         def block(h: Maps, level: int, name: str, attend: bool) -> Maps:
             channels = self.width * self.multipliers[level]
-            h = ResidualBlock(channels, self.dropout, name=name)(h, time)
-            return AttentionBlock(self.head_channels, name=f"{name}_attention")(h) if attend else h
+            h = ResidualBlock(channels, self.groups, self.dropout, name=name)(h, time)
+            if attend:
+                h = AttentionBlock(self.head_channels, self.groups, name=f"{name}_attention")(h)
+            return h
 
         levels = range(len(self.multipliers))
         h = conv(self.width * self.multipliers[0], "conv_in")(self._folded(x))
@@ -73,7 +78,7 @@ class UNet(nn.Module):
                 _, height, width, _ = skips[-1].shape
                 h = repeat(h, "b h w c -> b (h 2) (w 2) c")[:, :height, :width]
                 h = conv(h.shape[-1], f"upsample_{level}")(h)
-        return nn.silu(normalise(h, "norm_out"))
+        return nn.silu(normalise(h, self.groups, "norm_out"))
 
     def _folded(self, x: Maps) -> Maps:
         _, height, width, _ = x.shape

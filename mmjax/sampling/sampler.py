@@ -63,7 +63,7 @@ def sample(
     return sampler.from_noise(x0, key, cond=cond)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sampler:
     """A flow over examples of `shape`, with the way to solve it and to correct it."""
 

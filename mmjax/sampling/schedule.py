@@ -1,6 +1,7 @@
 """When to correct, and by how much."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import equinox as eqx
@@ -15,13 +16,15 @@ from mmjax.fields import Field
 Entries: TypeAlias = Sequence[Float[ArrayLike, ""]] | Float[Array | np.ndarray, " times"]
 
 
-class Correction(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Correction:
     """At the grid's time number `step`: x += alpha · corrector(t, x + beta · ε).
 
     `step` is static. `alpha` and `beta` are traced, so new values never recompile.
     """
 
-    step: int = eqx.field(static=True)
+    step: int = field(metadata={"static": True})
     corrector: Field
     alpha: Float[ArrayLike, ""]
     beta: Float[ArrayLike, ""] = 0.0

@@ -39,11 +39,9 @@ class Checkpoints:
 @contextmanager
 def open_checkpoints(directory: Path, *, read_only: bool = False) -> Iterator[Checkpoints]:
     check_format(directory)
+    # A reader must not clear away the checkpoint that a running job is still writing.
     options = ocp.CheckpointManagerOptions(
-        max_to_keep=None if read_only else 2,
-        cleanup_tmp_directories=not read_only,
-        create=False,
-        read_only=read_only,
+        max_to_keep=2, cleanup_tmp_directories=not read_only, create=False
     )
     with ocp.CheckpointManager(directory.resolve(), options=options) as manager:
         yield Checkpoints(manager)

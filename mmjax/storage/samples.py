@@ -19,11 +19,14 @@ def write_npz(path: Path, batches: Batches, count: int) -> None:
     batches = iter(batches)
     first = next(batches)
     header = {"descr": first.dtype.str, "fortran_order": False, "shape": (count, *first.shape[1:])}
-    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-        with archive.open("samples.npy", "w", force_zip64=True) as member:
-            np.lib.format.write_array_header_1_0(member, header)
-            for batch in itertools.chain([first], batches):
-                member.write(batch.tobytes())
+    with (
+        atomic_write(path) as file,
+        zipfile.ZipFile(file, "w") as archive,
+        archive.open("samples.npy", "w", force_zip64=True) as member,
+    ):
+        np.lib.format.write_array_header_1_0(member, header)
+        for batch in itertools.chain([first], batches):
+            member.write(batch.tobytes())
 
 
 def read_npz(path: Path) -> Shaped[np.ndarray, "count *shape"]:

@@ -40,6 +40,7 @@ def default_config() -> ConfigDict:
             "reference_count": 0,
             "solvers": ("euler", "midpoint", "heun", "rk4", "rk4_38"),
             "every_step_count": True,
+            "plain_budgets": (),
         },
     }
     return ConfigDict(settings).lock()
@@ -56,6 +57,7 @@ def _network(depth: int) -> dict[str, Any]:
             "multipliers": (1, 2),
             "attention_levels": (),
             "head_channels": 32,
+            "groups": 4,
             "fold": 2,
             "time_scale": 30.0,
         },
@@ -75,9 +77,10 @@ def shrink(config: ConfigDict) -> None:
     for name in NETWORKS:
         section = config[name]
         section.update(train_steps=40, batch_size=16, learning_rate=2e-3, warmup_steps=5)
-        section.net.update(width=16, depth=1, multipliers=(1,), head_channels=16, fold=4)
+        section.net.update(width=16, depth=1, multipliers=(1,), head_channels=16, groups=4, fold=4)
         section.net.attention_levels = ()
     config.classifier.pgd_steps = min(config.classifier.pgd_steps, 1)
     config.marginals.update(backward_count=128, forward_count=128)
     config.schedule.update(count=128, max_corrections=min(config.schedule.max_corrections, 1))
     config.evaluation.update(count=128, reference_count=1_000, every_step_count=False)
+    config.evaluation.plain_budgets = ()

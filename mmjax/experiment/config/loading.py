@@ -51,6 +51,7 @@ def complete(settings: Mapping[str, Any]) -> ConfigDict:
 def override(config: ConfigDict, key: str, text: str) -> None:
     """Sets `key` from text as it is typed on a command line."""
     current = _current(config, key)
+    value: Any
     if isinstance(current, tuple):
         items = text.strip("()[] ").split(",")
         value = tuple(_literal(item.strip()) for item in items if item.strip())

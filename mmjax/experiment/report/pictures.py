@@ -9,7 +9,7 @@ def mosaic(
     images: UInt8[np.ndarray, "count height width channels"], columns: int = 8
 ) -> UInt8[np.ndarray, "tall wide channels"]:
     padding = [(0, -len(images) % columns), (0, 1), (0, 1), (0, 0)]
-    tiles = np.pad(images, padding, constant_values=128)
+    tiles = np.pad(images, padding, constant_values=48)
     return rearrange(tiles, "(row column) h w c -> (row h) (column w) c", column=columns)[:-1, :-1]
 
 

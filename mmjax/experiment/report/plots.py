@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from mmjax.fitting.trials import Plan
 
@@ -22,8 +24,7 @@ def quality_against_cost(results: dict[str, Any]) -> Figure:
         axes.plot(*zip(*sorted(points), strict=True), label=name, linewidth=1, **style)
     axes.axhline(results["real"]["metrics"]["fd"], color="black", linestyle=":", label="real data")
     axes.loglog()
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter("{x:g}")
+    _plain_log_ticks(axes.xaxis, axes.yaxis)
     axes.legend(fontsize="small", ncols=2)
     return figure
 
@@ -48,6 +49,7 @@ def single_corrections(trials: Mapping[Plan, float], corrector: str) -> Figure:
     for step, points in sorted(by_step.items()):
         axes.semilogx(*zip(*sorted(points), strict=True), ".-", label=f"step {step}")
     axes.axhline(trials[()], color="black", linestyle=":", label="no correction")
+    _plain_log_ticks(axes.xaxis)
     axes.legend(fontsize="small", ncols=2)
     return figure
 
@@ -60,11 +62,11 @@ def scatter(
     """Plots the first two columns over real data, with a line from `before` to each point."""
     figure = Figure(figsize=(3.4, 3.4), layout="constrained")
     axes = figure.subplots()
-    axes.scatter(*_plane(real).T, s=4, color="0.8", linewidths=0)
+    axes.plot(*_plane(real).T, ".", markersize=2, color="0.8")
     if before is not None:
         axes.plot(*np.stack([_plane(before), _plane(rows)]).transpose(2, 0, 1), "C3", linewidth=0.7)
     else:
-        axes.scatter(*_plane(rows).T, s=3, linewidths=0)
+        axes.plot(*_plane(rows).T, ".", markersize=1.5)
     return figure
 
 
@@ -78,3 +80,11 @@ def _plane(rows: Float[np.ndarray, "count features"]) -> Float[np.ndarray, "coun
 def _axes(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(5, 3.4), layout="constrained")
     return figure, figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
+
+
+def _plain_log_ticks(*log_axes: Axis) -> None:
+    for axis in log_axes:
+        low, high = axis.get_view_interval()
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(NullFormatter())
