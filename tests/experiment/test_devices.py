@@ -1,0 +1,37 @@
+import json
+
+import jax
+import numpy as np
+
+import mmjax
+from tests.helpers import python
+
+ON_FOUR_DEVICES = """
+import sys
+import jax, mmjax
+from mmjax.fitting.devices import split_over_devices
+from tests.helpers import tiny_config
+
+assert split_over_devices().shard_shape((32,)) == (8,)
+config = tiny_config()
+config.batch_size = 50
+mmjax.run(config, sys.argv[1])
+mmjax.generate(sys.argv[1], sys.argv[2], count=13, batch_size=5)
+"""
+
+
+def test_four_devices_give_the_run_of_one_and_their_checkpoints_load_on_it(finished, tmp_path):
+    workdir, out = tmp_path / "run", tmp_path / "samples.npz"
+    process = python(
+        "-c", ON_FOUR_DEVICES, workdir, out, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4"
+    )
+    assert process.returncode == 0, process.stderr
+    one, four = (json.loads((w / "results.json").read_text())["rows"] for w in (finished, workdir))
+    for ours, theirs in zip(one, four, strict=True):
+        assert ours["corrections"] == theirs["corrections"]
+        expected = np.load(finished / ours["samples"])["samples"]
+        np.testing.assert_allclose(
+            np.load(workdir / theirs["samples"])["samples"], expected, atol=1e-3
+        )
+    samples = mmjax.load(workdir)(jax.random.key(0), 13)
+    np.testing.assert_allclose(samples, np.load(out)["samples"], atol=1e-5)

@@ -1,0 +1,52 @@
+import json
+import signal
+
+from mmjax.experiment.workdir import CONFIG
+from mmjax.storage.files import write_record
+from tests.helpers import python, tiny_config
+
+# Runs the command line, and dies just before the nth file that matches the pattern lands.
+DYING_RUN = """
+import os, pathlib, signal, sys
+from mmjax.main import main
+
+workdir, pattern, nth = sys.argv[1:]
+replace, seen = pathlib.Path.replace, []
+
+def dying_replace(self, target):
+    seen.append(target.match(pattern))
+    if sum(seen) == int(nth):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return replace(self, target)
+
+pathlib.Path.replace = dying_replace
+main([f"--workdir={workdir}"])
+"""
+
+DEATHS = [
+    ("flow-*/history.json", 3),
+    ("backward-*/progress.json", 2),
+    ("score-*/history.json", 2),
+    ("forward-*/progress.json", 3),
+    ("classifier-*/history.json", 3),
+    ("tuning-*/trials.json", 9),
+    ("samples-*/samples.npz", 2),
+    ("results.json", 2),
+]
+
+
+def outcome(workdir):
+    rows = json.loads((workdir / "results.json").read_text())["rows"]
+    return [(row | {"seconds": None}, (workdir / row["samples"]).read_bytes()) for row in rows]
+
+
+def test_a_run_killed_in_every_stage_ends_with_the_same_samples(finished, tmp_path):
+    workdir = tmp_path / "run"
+    write_record(workdir / "format.json", {})
+    write_record(workdir / CONFIG, {"config": tiny_config().to_dict()})
+    for pattern, nth in DEATHS:
+        process = python("-c", DYING_RUN, workdir, pattern, nth)
+        assert process.returncode == -signal.SIGKILL, (pattern, process.stderr)
+    process = python("-m", "mmjax.main", f"--workdir={workdir}")
+    assert process.returncode == 0, process.stderr
+    assert outcome(workdir) == outcome(finished)

@@ -1,0 +1,64 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mmjax import Sampler
+from mmjax.fitting.trials import Entry, Trials, with_plan
+from mmjax.fitting.tuning import tune
+from tests.helpers import Counted
+
+KEY = jax.random.key(0)
+PLAIN = Sampler(lambda t, x: jnp.sin(x + t), (1,), np.linspace(0, 1, 4), "euler")
+STILL = Sampler(lambda t, x: 0 * x, (1,), np.linspace(0, 1, 4), "euler")
+
+
+def trials(folder, corrector, sampler=STILL, target=0.5):
+    def judge(batches):
+        return float((np.concatenate(list(batches)).mean() - target) ** 2)
+
+    options = {"key": KEY, "count": 1000, "batch_size": 300, "path": folder / "trials.json"}
+    return Trials(sampler, {"h": corrector}, judge, **options)
+
+
+@pytest.mark.parametrize("size", [1e-4, 1, 1e4])
+def test_it_finds_the_useful_time_and_alpha_at_any_scale(tmp_path, size):
+    def right_only_at_step_two(t, x):
+        return size * jnp.where(abs(t - 2 / 3) < 0.01, 1.0, -1.0) * jnp.ones_like(x)
+
+    ((entry,),) = tune(trials(tmp_path, right_only_at_step_two), "h", range(4), (), most=1)
+    assert entry.step == 2
+    assert entry.alpha * size == pytest.approx(0.5 - float(STILL(KEY, 1000).mean()), rel=0.2)
+
+
+@pytest.mark.parametrize("shift", [-1.0, 0.0])
+def test_no_correction_wins_over_a_harmful_or_idle_one(tmp_path, shift):
+    useless = trials(tmp_path, lambda t, x: shift + 0 * x)
+    assert list(tune(useless, "h", range(4), (0.1,), most=3)) == []
+
+
+def test_noise_is_chosen_where_it_helps(tmp_path):
+    convex = trials(tmp_path, lambda t, x: x**2, target=100)
+    ((entry,),) = tune(convex, "h", [1], (0.5, 2.0), most=1)
+    assert entry.beta == 2.0
+
+
+def test_a_trial_from_a_shared_prefix_scores_what_the_sampler_makes(tmp_path):
+    def corrector(t, x):
+        return jnp.cos(x)
+
+    plan = (Entry("h", 2, 0.3, 0.2), Entry("h", 0, 0.5, 0.4), Entry("h", 2, 0.1, 0.3))
+    samples = with_plan(PLAIN, {"h": corrector}, plan)(KEY, 1000)
+    for changed in range(4):
+        score = trials(tmp_path / str(changed), corrector, PLAIN).score(plan, changed)
+        assert score == pytest.approx((float(samples.mean()) - 0.5) ** 2, rel=1e-4)
+
+
+def test_scores_are_kept_for_a_resumed_search_and_divergence_is_just_a_bad_one(tmp_path):
+    corrector = Counted(lambda t, x: 1e10 * x)
+    plans = [(Entry("h", 3, alpha),) for alpha in (1e-10, 1e30)]
+    scores = [trials(tmp_path, corrector).score(plan) for plan in plans]
+    calls = len(corrector.times)
+    assert np.isfinite(scores).tolist() == [True, False]
+    assert [trials(tmp_path, corrector).score(plan) for plan in plans] == scores
+    assert len(corrector.times) == calls

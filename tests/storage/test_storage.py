@@ -1,0 +1,47 @@
+import json
+
+import numpy as np
+import pytest
+
+from mmjax import UserError
+from mmjax.storage.checkpoints import open_checkpoints
+from mmjax.storage.files import FORMAT_VERSION, atomic_write, read_record, write_record
+from mmjax.storage.marginal_store import MarginalStore
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
+    def write_half():
+        with atomic_write(tmp_path / "a.json") as file:
+            file.write(b"{")
+            raise OSError("disk full")
+
+    write_record(tmp_path / "a.json", {"value": 1})
+    with pytest.raises(OSError, match="disk full"):
+        write_half()
+    assert read_record(tmp_path / "a.json") == {"value": 1}
+    assert [path.name for path in tmp_path.iterdir()] == ["a.json"]
+
+
+@pytest.mark.parametrize(
+    "open_artefact",
+    [
+        lambda folder: read_record(folder / "format.json"),
+        lambda folder: MarginalStore(folder, (1, 1, 1)),
+        lambda folder: open_checkpoints(folder).__enter__(),
+    ],
+)
+def test_a_newer_format_is_refused_untouched(tmp_path, open_artefact):
+    (tmp_path / "format.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
+    with pytest.raises(UserError, match="Upgrade mmjax"):
+        open_artefact(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["format.json"]
+
+
+def test_a_store_continues_where_it_stopped_and_keeps_float32_exactly(tmp_path):
+    states = np.random.default_rng(0).normal(size=(3, 1500, 2, 2)).astype(np.float32)
+    MarginalStore(tmp_path, states.shape).append(states[:, :1024])
+    store = MarginalStore(tmp_path, states.shape)
+    assert store.filled == 1024
+    store.append(states[:, 1024:])
+    times, paths = np.array([2, 0, 1, 2]), np.array([1499, 0, 1024, 1499])
+    np.testing.assert_array_equal(store.read(times, paths), states[times, paths], strict=True)

@@ -1,0 +1,23 @@
+import re
+
+import numpy as np
+
+import mmjax
+from tests.helpers import ROOT
+
+
+def python_examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_library_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(python_examples("docs/library.md")), names)
+    assert names["backward"].shape == (11, 64, 2)
+    assert np.load("samples.npz")["samples"].shape == (1000, 2)
+
+
+def test_the_example_config_loads(tmp_path):
+    (tmp_path / "mine.py").write_text(*python_examples("docs/configuration.md"))
+    assert mmjax.load_config(tmp_path / "mine.py").flow.train_steps == 20_000
