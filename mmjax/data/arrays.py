@@ -8,7 +8,7 @@ from mmjax.data.dataset import Dataset, Examples, Source, Subset
 from mmjax.errors import UserError
 
 _CHANNELS = (1, 3)
-_EXAMPLE_KEYS = ("samples", "images", "examples", "x_train", "x", "X", "data")
+_EXAMPLE_KEYS = ("samples", "images", "examples", "x_train", "x", "data")
 _LABEL_KEYS = ("labels", "y_train", "y")
 
 
@@ -19,18 +19,19 @@ def read_npy(path: Path) -> Source:
 
 def read_npz(path: Path) -> Source:
     with np.load(path) as archive:
-        labels = next((key for key in _LABEL_KEYS if key in archive), None)
-        keys = [key for key in archive if key != labels]
-        keys = [key for key in keys if key in _EXAMPLE_KEYS] or keys
-        if len(keys) != 1:
-            raise UserError(
-                f"it holds the arrays {list(archive)}, and it is not clear which has the examples. "
-                "Save them, and only them, under the key 'examples'."
-            )
-        train = as_dataset(archive[keys[0]], archive[labels] if labels else None)
-        if "x_test" not in archive:
-            return Source(train)
-        return Source(train, as_dataset(archive["x_test"], archive.get("y_test")))
+        arrays = {key.lower(): array for key, array in archive.items()}
+    labels = next((key for key in _LABEL_KEYS if key in arrays), None)
+    keys = [key for key in arrays if key != labels]
+    keys = [key for key in keys if key in _EXAMPLE_KEYS] or keys
+    if len(keys) != 1:
+        raise UserError(
+            f"it holds the arrays {list(arrays)}, and it is not clear which has the examples. "
+            "Save them, and only them, under the key 'examples'."
+        )
+    train = as_dataset(arrays[keys[0]], arrays[labels] if labels else None)
+    if "x_test" not in arrays:
+        return Source(train)
+    return Source(train, as_dataset(arrays["x_test"], arrays.get("y_test")))
 
 
 def as_dataset(array: np.ndarray, labels: np.ndarray | None = None) -> Dataset:
@@ -43,6 +44,10 @@ def as_dataset(array: np.ndarray, labels: np.ndarray | None = None) -> Dataset:
     if labels is not None:
         if len(np.atleast_1d(labels)) != len(array):
             raise UserError(f"it has {len(array)} examples, but labels of shape {labels.shape}.")
+        if labels.dtype.kind == "f" and np.any(labels % 1):
+            raise UserError(
+                "its labels are not classes. If they are data, stack them with the rest."
+            )
         labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     if array.ndim <= 2:
         rows = array.reshape(len(array), -1).astype(np.float32, copy=False)
@@ -68,8 +73,8 @@ def _as_uint8(images: np.ndarray) -> Examples:
     for black, white in [(0, 1), (-1, 1), (0, 255)]:
         # Half a grey level of slack forgives the rounding of whatever scaled them.
         slack = (white - black) / 510
-        whole_levels = white < 255 or high > 16 or np.all(images % 1 == 0)
-        if black - slack < low and high < white + slack and whole_levels:
+        # Pixels that only reach 16 are far likelier on another scale than nearly black.
+        if black - slack < low and high < white + slack and (white < 255 or high > 16):
             scaled = (images.astype(np.float32) - black) * (255 / (white - black))
             return np.rint(scaled).astype(np.uint8)
     raise UserError(

@@ -59,6 +59,7 @@ def check_config(config: ConfigDict) -> None:
             _require(accepts(item), f"{key} must be {wanted}, not {item!r}.")
     for name in ("flow", *config.correctors):
         _check_network(name, config[name])
+    _require(config.evaluation.reference_count != 1, "evaluation.reference_count cannot be 1.")
     steps = config.sampler.steps
     for name in config.correctors:
         _require(

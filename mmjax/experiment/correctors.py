@@ -14,48 +14,51 @@ from ml_collections import ConfigDict
 from mmjax.correctors.classifier import classifier_displacement, classifier_loss
 from mmjax.correctors.score import score_displacement, score_loss
 from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.marginals import marginals
+from mmjax.experiment.marginals import marginal_inputs, marginals
 from mmjax.experiment.networks import build_net, build_recipe, training_inputs
 from mmjax.experiment.workdir import stage
 from mmjax.fields import Field
 from mmjax.fitting.marginals import MarginalBatches
-from mmjax.fitting.training import Loss, train
+from mmjax.fitting.training import Loss, steps_done, train
 from mmjax.flows.integrate import time_grid
 from mmjax.nets.classifier import Classifier
 
 
 class Design(NamedTuple):
-    """A corrector before training. `sides` are the marginals that its loss takes, in order."""
+    """A corrector before training.
+
+    Its loss takes the marginals named in `sides`, in order, and `settings` as keywords.
+    """
 
     net: nn.Module
     loss: Loss
-    displacement: Field
+    settings: dict[str, Any]
     sides: tuple[str, ...]
+    displacement: Field
     nfe: int
 
     def with_weights(self, weights: PyTree) -> Field:
-        return Partial(self.displacement, Partial(self.net.apply, weights))
+        return Partial(_precise(self.displacement), Partial(self.net.apply, weights))
 
 
 def _score(section: ConfigDict) -> Design:
-    loss = partial(score_loss, sigma=section.sigma)
-    displacement = partial(score_displacement, sigma=section.sigma)
-    return Design(build_net(section), loss, displacement, ("backward",), nfe=1)
+    settings = {"sigma": section.sigma}
+    displacement = partial(score_displacement, **settings)
+    return Design(build_net(section), score_loss, settings, ("backward",), displacement, nfe=1)
 
 
 def _classifier(section: ConfigDict) -> Design:
     keys = ("sigma", "pgd_radius", "pgd_steps", "input_noise", "clip_final")
-    loss = partial(classifier_loss, **{key: section[key] for key in keys})
-    net = Classifier(build_net(section))
-    return Design(net, loss, classifier_displacement, ("backward", "forward"), nfe=2)
+    net, settings = Classifier(build_net(section)), {key: section[key] for key in keys}
+    sides = ("backward", "forward")
+    return Design(net, classifier_loss, settings, sides, classifier_displacement, nfe=2)
 
 
 CORRECTORS: dict[str, Callable[[ConfigDict], Design]] = {"score": _score, "classifier": _classifier}
 
 
 def design_of(config: ConfigDict, name: str) -> Design:
-    design = CORRECTORS[name](config[name])
-    return design._replace(loss=_precise(design.loss), displacement=_precise(design.displacement))
+    return CORRECTORS[name](config[name])
 
 
 def _precise(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,17 +79,19 @@ def corrected_steps(config: ConfigDict, name: str) -> tuple[int, ...]:
 def fit_corrector(run: Context, flow: Trained, name: str) -> Trained:
     section, design = run.config[name], design_of(run.config, name)
     steps = corrected_steps(run.config, name)
-    stores = [marginals(run, flow, side, steps) for side in design.sides]
-    inputs = {
-        "marginals": [store.directory.name for store in stores],
-        name: training_inputs(section),
+    inputs = training_inputs(section) | {
+        "loss": design.settings,
+        "marginals": {side: marginal_inputs(run, flow, side, steps) for side in design.sides},
     }
     folder = stage(run.workdir, name, inputs)
+    # A finished corrector needs no marginals, which users may have deleted for their size.
+    sides = () if steps_done(folder) == section.train_steps else design.sides
+    stores = [marginals(run, flow, side, steps) for side in sides]
     times = np.asarray(time_grid(run.config.sampler.steps))[list(steps)]
     weights = train(
         design.net,
         run.units.shape,
-        design.loss,
+        _precise(partial(design.loss, **design.settings)),
         MarginalBatches(stores, times, run.seed(f"{name} data")),
         build_recipe(section),
         seed=run.seed(name),

@@ -16,7 +16,7 @@ from mmjax.experiment.report.pictures import mosaic
 from mmjax.experiment.workdir import stage
 from mmjax.fields import Field
 from mmjax.fitting.training import train
-from mmjax.flows.couplings import COUPLINGS, sinkhorn
+from mmjax.flows.couplings import COUPLINGS
 from mmjax.flows.integrate import time_grid
 from mmjax.flows.loss import flow_matching_loss
 from mmjax.sampling.sampler import Sampler
@@ -24,12 +24,15 @@ from mmjax.sampling.sampler import Sampler
 
 def fit_flow(run: Context) -> Trained:
     section, units, flip = run.config.flow, run.units, run.config.data.flip
-    data = {"train": run.splits.train.digest(), "flip": flip, "units": asdict(units)}
-    inputs = {"seed": run.config.seed, "data": data, "flow": training_inputs(section)}
+    net = build_net(section)
+    options = {"epsilon": section.sinkhorn_epsilon} if section.coupling == "sinkhorn" else {}
+    coupling = partial(COUPLINGS[section.coupling], **options)
+    inputs = training_inputs(section) | {
+        "seed": run.config.seed,
+        "data": {"train": run.splits.train.digest(), "flip": flip, "units": asdict(units)},
+        "coupling": {"name": section.coupling} | options,
+    }
     folder = stage(run.workdir, "flow", inputs)
-    net, coupling = build_net(section), COUPLINGS[section.coupling]
-    if coupling is sinkhorn:
-        coupling = partial(sinkhorn, epsilon=section.sinkhorn_epsilon)
 
     def batches(start: int, stop: int) -> tuple[np.ndarray]:
         return (examples_at(run.splits.train, units, flip, run.seed("flow data"), start, stop),)

@@ -1,6 +1,7 @@
 """The marginals stage."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,17 +15,24 @@ from mmjax.randomness import sample_keys, source_noise
 from mmjax.storage.marginal_store import MarginalStore
 
 
-def marginals(run: Context, flow: Trained, side: str, steps: tuple[int, ...]) -> MarginalStore:
-    """Returns the "backward" or "forward" marginals at the grid's `steps`."""
-    config, shape, seed = run.config, run.units.shape, run.seed(side)
-    count = _path_count(run, side)
-    inputs = {
+def marginal_inputs(
+    run: Context, flow: Trained, side: str, steps: tuple[int, ...]
+) -> dict[str, Any]:
+    """Returns what the "backward" or "forward" marginals at the grid's `steps` depend on."""
+    return {
         "flow": flow.folder.name,
-        "sampler": config.sampler.to_dict(),
+        "solver": run.config.sampler.solver,
+        "steps": run.config.sampler.steps,
         "at_steps": steps,
-        "count": count,
+        "count": _path_count(run, side),
     }
-    store = MarginalStore(stage(run.workdir, side, inputs), (len(steps), count, *shape))
+
+
+def marginals(run: Context, flow: Trained, side: str, steps: tuple[int, ...]) -> MarginalStore:
+    """Returns those marginals, solving whatever is not yet stored."""
+    config, shape, seed = run.config, run.units.shape, run.seed(side)
+    inputs = marginal_inputs(run, flow, side, steps)
+    store = MarginalStore(stage(run.workdir, side, inputs), (len(steps), inputs["count"], *shape))
 
     def noise(start: int, stop: int) -> np.ndarray:
         keys = sample_keys(jax.random.key(seed), np.arange(start, stop))

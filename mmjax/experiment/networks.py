@@ -22,8 +22,11 @@ def build_recipe(section: ConfigDict) -> Recipe:
 
 
 def training_inputs(section: ConfigDict) -> dict[str, Any]:
-    """Returns the settings that the trained weights depend on."""
-    return {key: value for key, value in section.to_dict().items() if key != "checkpoint_every"}
+    """Returns the settings of the network and the recipe that the trained weights depend on."""
+    net = {"kind": section.net.kind} | _fields_of(NETS[section.net.kind], section.net)
+    recipe = _fields_of(Recipe, section)
+    del recipe["checkpoint_every"]
+    return {"net": net} | recipe
 
 
 def _fields_of(kind: type, settings: ConfigDict) -> dict[str, Any]:

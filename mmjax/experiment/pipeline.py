@@ -10,7 +10,7 @@ from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.experiment.checks import check_config, check_data
-from mmjax.experiment.config.loading import complete
+from mmjax.experiment.config.loading import complete, load_config
 from mmjax.experiment.context import Context
 from mmjax.experiment.correctors import fit_corrector
 from mmjax.experiment.evaluation import evaluate
@@ -21,9 +21,10 @@ from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, claim, stage
 from mmjax.storage.files import atomic_write, read_record, write_record
 
 
-def run(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
+def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
     """Runs or resumes an experiment in `workdir`, and returns what results.json holds."""
-    config, workdir = complete(config.to_dict()), Path(workdir).expanduser()
+    config = complete(config.to_dict()) if isinstance(config, ConfigDict) else load_config(config)
+    workdir = Path(workdir).expanduser()
     check_config(config)
     source = read_source(config.data.source, config.data.image_size)
     splits = split_source(source, config.data.validation_fraction)

@@ -27,6 +27,11 @@ _log = logging.getLogger(__name__)
 @contextmanager
 def claim(workdir: Path) -> Iterator[None]:
     """Opens `workdir` for one run at a time. The lock ends with the process, however it ends."""
+    if "[" in str(workdir.resolve()):
+        raise UserError(
+            f"orbax loses checkpoints under a path with [ in it, as {workdir.resolve()} has. "
+            "Choose another workdir."
+        )
     foreign = [name for name in (CONFIG, RESULTS, REPORT) if (workdir / name).exists()]
     if foreign and not (workdir / "format.json").exists():
         raise UserError(

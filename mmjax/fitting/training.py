@@ -112,6 +112,11 @@ def train(
     return state.ema
 
 
+def steps_done(directory: Path) -> int:
+    with open_checkpoints(directory / "checkpoints") as checkpoints:
+        return checkpoints.step
+
+
 def trained_weights(network: nn.Module, shape: tuple[int, ...], directory: Path) -> PyTree:
     """Returns the EMA weights of the newest checkpoint that `train` left in `directory`."""
     like = jax.eval_shape(partial(_initial_weights, network, shape), jax.random.key(0))

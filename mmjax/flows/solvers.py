@@ -60,8 +60,10 @@ class Adaptive:
             dt0=jnp.clip(end - start, -0.05, 0.05),
             y0=x,
             stepsize_controller=diffrax.PIDController(rtol=self.tolerance, atol=self.tolerance),
+            throw=False,
         )
-        return solution.ys[-1]
+        # A failed solve shows as NaN, as a fixed grid's divergence does.
+        return jnp.where(solution.result == diffrax.RESULTS.successful, solution.ys[-1], jnp.nan)
 
 
 Solver = FixedStep | Adaptive

@@ -20,7 +20,7 @@ class Gaussian(NamedTuple):
 
 
 def fit_gaussian(batches: Iterable[Float[np.ndarray, "batch features"]]) -> Gaussian:
-    """Returns the mean and unbiased covariance of all rows, in memory that doesn't grow."""
+    """Returns the mean and unbiased covariance of all rows, holding at most 3 a feature."""
     count, mean = 0, np.zeros(())
     blocks: list[np.ndarray] = []
     for batch in batches:
@@ -29,7 +29,7 @@ def fit_gaussian(batches: Iterable[Float[np.ndarray, "batch features"]]) -> Gaus
         gap = np.sqrt(count * len(batch) / total) * (batch_mean - mean)
         blocks += [batch - batch_mean, gap[None]]
         count, mean = total, mean + (batch_mean - mean) * len(batch) / total
-        if sum(map(len, blocks)) > 4 * len(mean):
+        if sum(map(len, blocks)) > 3 * len(mean):
             blocks = [_compressed(blocks)]
     if count < 2:
         raise UserError(f"A Fréchet distance needs at least 2 examples a side, not {count}.")

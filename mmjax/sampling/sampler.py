@@ -91,6 +91,8 @@ class Sampler:
         self, x0: BatchLike, key: PRNGKeyArray | None = None, *, cond: PyTree | None = None
     ) -> Batch:
         x = as_state(x0)
+        if x.shape[1:] != self.shape:
+            raise UserError(f"Expected a batch of examples of shape {self.shape}, not {x.shape}.")
         return self.run(x, None if key is None else _one_key_each(key, len(x)), cond=cond)
 
     def run(

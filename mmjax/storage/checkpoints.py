@@ -9,6 +9,7 @@ import orbax.checkpoint as ocp
 from jax.sharding import Sharding
 from jaxtyping import PyTree
 
+from mmjax.errors import UserError
 from mmjax.storage.files import check_format
 
 
@@ -33,11 +34,19 @@ class Checkpoints:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like
         )
         items = {name: ocp.args.StandardRestore(part) for name, part in like.items()}
-        return dict(self._manager.restore(self.step, args=ocp.args.Composite(**items)))
+        try:
+            return dict(self._manager.restore(self.step, args=ocp.args.Composite(**items)))
+        except Exception as error:  # orbax raises many types for a damaged file, bare ones too.
+            raise UserError(
+                f"Cannot read the checkpoint {self._manager.directory / str(self.step)} "
+                f"({str(error)[:120]!r}). If it is damaged, delete it and run again."
+            ) from error
 
 
 @contextmanager
 def open_checkpoints(directory: Path, *, read_only: bool = False) -> Iterator[Checkpoints]:
+    if read_only and not any(directory.glob("[0-9]*")):
+        raise UserError(f"There is no checkpoint in {directory}. Run again to train it anew.")
     check_format(directory)
     # A reader must not clear away the checkpoint that a running job is still writing.
     options = ocp.CheckpointManagerOptions(

@@ -7,6 +7,7 @@ import numpy as np
 import tensorstore as ts
 from jaxtyping import Float, Int
 
+from mmjax.errors import UserError
 from mmjax.storage.files import check_format, read_record, write_record
 
 _CHUNK_BYTES = 64 * 2**20
@@ -27,7 +28,7 @@ class MarginalStore:
         self._array = ts.open(
             {
                 "driver": "zarr3",
-                "kvstore": {"driver": "file", "path": str(directory / "states")},
+                "kvstore": {"driver": "file", "path": str(directory.resolve() / "states")},
                 "context": {"cache_pool": {"total_bytes_limit": _CACHE_BYTES}},
                 "recheck_cached_data": "open",
             },
@@ -58,4 +59,9 @@ class MarginalStore:
         self, times: Int[np.ndarray, " batch"], paths: Int[np.ndarray, " batch"]
     ) -> Float[np.ndarray, "batch *shape"]:
         """Returns the state of each path at the matching time index."""
-        return self._array[times, paths].read().result()
+        states = self._array[times, paths].read().result()
+        if np.isnan(states).any():
+            raise UserError(
+                f"Marginals are missing from {self.directory}. Delete it, and run again."
+            )
+        return states

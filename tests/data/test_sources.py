@@ -58,7 +58,7 @@ def test_npz_keys(tmp_path):
     path = tmp_path / "x.npz"
     np.savez(path, anything=COLOUR, labels=LABELS)
     assert_images(load_data(path), COLOUR, LABELS)
-    np.savez(path, x_train=GREY[:8], y_train=LABELS[:8, None], x_test=GREY[8:], y_test=LABELS[8:])
+    np.savez(path, x_train=GREY[:8], y_train=LABELS[:8, None], X_test=GREY[8:], y_test=LABELS[8:])
     assert_images(load_data(path), GREY, LABELS)
     assert_images(load_data(path, "test"), GREY[8:], LABELS[8:])
 
@@ -69,7 +69,8 @@ def test_npz_keys(tmp_path):
         ({"a": GREY, "b": GREY}, "not clear which"),
         ({"x": np.array([[1.0, np.nan]])}, "NaN"),
         ({"x": RNG.normal(size=(4, 8, 8))}, "pixels run from"),
-        ({"x": 3 * RNG.random((4, 8, 8))}, "pixels run from"),
+        ({"x": RNG.integers(0, 17, (4, 8, 8))}, "pixels run from 0 to 16"),
+        ({"x": RNG.random(4), "y": RNG.random(4)}, "not classes"),
         ({"x": np.zeros((4, 8, 8, 5), np.uint8)}, "1 or 3 channels"),
         ({"x": np.zeros((0, 2))}, r"shape \(0, 2\)"),
         ({"x": np.array(["a"])}, "Save numbers"),
@@ -171,11 +172,25 @@ def test_subfolders_are_classes_and_system_files_are_skipped(tmp_path):
     assert_images(load_data(tmp_path), COLOUR[:3], [0, 0, 1])
 
 
-def test_train_and_test_folders_are_splits_with_shared_classes(tmp_path):
-    for n, name in enumerate(["train/a/0.png", "train/b/0.png", "test/b/0.png"]):
-        save(tmp_path / name, COLOUR[n])
+@pytest.mark.parametrize(
+    "tops", [("train", "train", "val"), ("Train", "Train", "Test"), ("train", "valid", "test")]
+)
+def test_top_folders_named_as_splits_are_splits_with_shared_classes(tmp_path, tops):
+    for n, (top, label) in enumerate(zip(tops, "abb", strict=True)):
+        save(tmp_path / top / label / "0.png", COLOUR[n])
     assert_images(load_data(tmp_path), COLOUR[:3], [0, 1, 1])
     assert_images(load_data(tmp_path, "test"), COLOUR[2:3], [1])
+    save(tmp_path / "stray.png", COLOUR[0])
+    with pytest.raises(UserError, match=r"stray\.png lies beside"):
+        load_data(tmp_path)
+
+
+def test_linked_folders_are_read_once_and_train_can_be_a_class(tmp_path):
+    save(tmp_path / "data/car/0.png", COLOUR[0])
+    save(tmp_path / "elsewhere/0.png", COLOUR[1])
+    (tmp_path / "data/train").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/car/loop").symlink_to(tmp_path / "data")
+    assert_images(load_data(tmp_path / "data"), COLOUR[:2], [0, 1])
 
 
 def test_one_picture_saved_in_many_ways_reads_the_same(tmp_path):

@@ -11,20 +11,20 @@ import os, pathlib, signal, sys
 from mmjax.main import main
 
 workdir, pattern, nth = sys.argv[1:]
-replace, seen = pathlib.Path.replace, []
+matches = []
 
-def dying_replace(self, target):
-    seen.append(target.match(pattern))
-    if sum(seen) == int(nth):
-        os.kill(os.getpid(), signal.SIGKILL)
-    return replace(self, target)
+def die_before_renaming(event, arguments):
+    if event == "os.rename":
+        matches.append(pathlib.Path(arguments[1]).match(pattern))
+        if sum(matches) == int(nth):
+            os.kill(os.getpid(), signal.SIGKILL)
 
-pathlib.Path.replace = dying_replace
+sys.addaudithook(die_before_renaming)
 main([f"--workdir={workdir}"])
 """
 
 DEATHS = [
-    ("flow-*/history.json", 3),
+    ("flow-*/checkpoints/40", 1),
     ("backward-*/progress.json", 2),
     ("score-*/history.json", 2),
     ("forward-*/progress.json", 3),

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -91,3 +92,13 @@ def test_generate_refuses_a_newer_workdir(capsys, workdir, record):
     (path,) = workdir.glob(record)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     assert "Upgrade mmjax" in refusal(capsys, "generate", f"--workdir={workdir}", "--out=a.npz")
+
+
+def test_generate_names_a_damaged_or_missing_checkpoint(capsys, workdir):
+    arguments = [capsys, "generate", f"--workdir={workdir}", "--out=a.npz"]
+    for path in workdir.glob("stages/flow-*/checkpoints/60/ema/**/d/*"):
+        path.write_bytes(b"cut")
+    assert "checkpoints/60" in refusal(*arguments)
+    shutil.rmtree(*workdir.glob("stages/flow-*"))
+    assert "no checkpoint" in refusal(*arguments)
+    assert not any(workdir.glob("stages/flow-*"))

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -8,7 +9,10 @@ from PIL import Image
 
 import mmjax
 from mmjax import UserError
+from mmjax.data.dataset import Subset
+from mmjax.data.units import Units
 from mmjax.experiment.evaluation import plain_rivals
+from mmjax.experiment.judge import Judge
 from mmjax.experiment.workdir import claim
 from mmjax.randomness import derive_seed
 from tests.helpers import tiny_config
@@ -80,9 +84,12 @@ def test_a_runs_correctors_never_multiply_in_bfloat16(finished):
     assert program.count("precision=(Precision.HIGH,") == program.count("dot_general") > 0
 
 
-def test_a_second_run_does_no_work_even_with_other_practical_settings(workdir):
+def test_a_second_run_does_no_work_even_without_marginals_or_with_unused_settings(workdir):
+    for marginals in workdir.glob("stages/*ward-*"):
+        shutil.rmtree(marginals)
     config, before = tiny_config(), results_of(workdir)
     config.batch_size, config.flow.checkpoint_every = 100, 7
+    config.flow.sinkhorn_epsilon, config.score.net.fold = 0.5, 8
     assert kinds_added(workdir, config) == set()
     assert results_of(workdir)["rows"] == before["rows"]
 
@@ -113,9 +120,22 @@ def test_tuning_never_sees_the_test_split_and_changed_data_is_noticed(tmp_path):
     assert set(first["networks"].values()).isdisjoint(other_train["networks"].values())
 
 
+def test_tuning_uses_other_noise_than_the_reported_rows(finished):
+    validation = Subset.whole(mmjax.load_data("moons", "validation"))
+    results = results_of(finished)
+    judge = Judge(validation, Units(**results["units"]))
+    plain = mmjax.load(finished, row="eulerx10")
+    tuning_samples = np.asarray(plain(jax.random.key(derive_seed(0, "tuning")), 256))
+    reported_samples = np.load(finished / results["rows"][0]["samples"])["samples"]
+    assert judge.fd([tuning_samples]) == pytest.approx(results["tuning"]["plain_fd"], rel=1e-3)
+    assert not np.isin(reported_samples, tuning_samples).any()
+
+
 def test_a_workdir_in_use_or_with_someone_elses_results_is_refused(tmp_path):
     with claim(tmp_path / "busy"), pytest.raises(UserError, match="Another run"):
         mmjax.run(tiny_config(), tmp_path / "busy")
+    with pytest.raises(UserError, match="Choose another workdir"):
+        mmjax.run("moons:smoke", tmp_path / "lr=[1]")
     (tmp_path / "results.json").write_text("mine")
     with pytest.raises(UserError, match="did not write"):
         mmjax.run(tiny_config(), tmp_path)

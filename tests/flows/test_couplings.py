@@ -59,15 +59,19 @@ def test_sinkhorn_with_a_tiny_epsilon_gives_the_exact_matching():
     np.testing.assert_array_equal(sinkhorn(KEY, noise, data, 1e-9), exact(KEY, noise, data))
 
 
-@pytest.mark.parametrize("coupling", couplings.COUPLINGS.values())
-def test_each_example_keeps_its_place_and_so_its_conditions(coupling):
-    data = clouds(2, 16, 3)[0]
+@pytest.mark.parametrize(("name", "sorts"), [("independent", False), ("exact", True)])
+def test_the_loss_moves_only_the_noise_so_each_example_keeps_its_conditions(name, sorts):
+    data, noises = clouds(2, 16, 1)[0], []
 
     def told_each_example(t, x):
-        return (data - x) / (1 - t[:, None])
+        velocity = (data - x) / (1 - t[:, None])
+        noises.append(data - velocity)
+        return velocity
 
-    loss = flow_matching_loss(told_each_example, KEY, data, coupling=coupling)
+    loss = flow_matching_loss(told_each_example, KEY, data, coupling=couplings.COUPLINGS[name])
     assert loss["flow_matching"] == pytest.approx(0, abs=1e-6)
+    # On a line, optimal transport pairs by rank.
+    assert np.array_equal(noises[0].argsort(0), data.argsort(0)) == sorts
 
 
 def test_the_true_velocity_has_the_closed_form_loss():

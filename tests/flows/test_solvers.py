@@ -79,3 +79,7 @@ def test_marginals_take_conditions_and_gradients():
     expected = X0[0].sum() * np.exp(-0.5)
     assert start(rate) == pytest.approx(expected, rel=1e-5)
     np.testing.assert_allclose(jax.grad(start)(rate)[:, 0], [-expected, 0, 0], rtol=1e-4)
+
+
+def test_an_adaptive_solve_that_blows_up_gives_nan():
+    assert np.isnan(mmjax.sample(lambda t, x: 100 * x**3, X0, steps=1, solver="dopri5")).all()

@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,3 +47,12 @@ def test_a_store_continues_where_it_stopped_and_keeps_float32_exactly(tmp_path):
     store.append(states[:, 1024:])
     times, paths = np.array([2, 0, 1, 2]), np.array([1499, 0, 1024, 1499])
     np.testing.assert_array_equal(store.read(times, paths), states[times, paths], strict=True)
+
+
+def test_a_store_under_a_relative_path_notices_lost_chunks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = Path("..", tmp_path.name)
+    MarginalStore(folder, (1, 4, 2)).append(np.ones((1, 4, 2), np.float32))
+    shutil.rmtree(folder / "states/c")
+    with pytest.raises(UserError, match="missing"):
+        MarginalStore(folder, (1, 4, 2)).read(np.array([0]), np.array([3]))
