@@ -21,5 +21,5 @@ def get_config() -> ConfigDict:
     config.score.update(at_steps=(2, 3, 4), sigma=0.05)
     config.score.net.update(kind="unet", width=16, depth=1, fold=2)
     config.schedule.update(count=2_000, max_corrections=2, betas=(0.05,))
-    config.evaluation.update(count=4_000, every_step_count=False)
+    config.evaluation.update(count=5_000, every_step_count=False)
     return config

@@ -1,5 +1,6 @@
 """A greedy search for a corrector's schedule, starting from no correction."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from mmjax.fitting.trials import Entry, Plan, Trials
@@ -23,6 +24,8 @@ def tune(
     for _ in range(most):
         longer = [_extend(trials, plan, corrector, step) for step in steps]
         best = _add_noise(trials, min(longer, key=trials.score), betas)
+        if trials.score(best) >= trials.score(plan):
+            return
         for index in reversed(range(len(best))):
             best = _climb(trials, best, index, factor=2**0.5)
         if trials.score(best) >= (1 - _MIN_GAIN) * trials.score(plan):
@@ -35,7 +38,13 @@ def _extend(trials: Trials, plan: Plan, corrector: str, step: int) -> Plan:
         alpha = same_step[-1].alpha / 2
     else:
         alpha = _FIRST_MOVE / max(trials.relative_move(plan, corrector, step), 1e-12)
-    return _climb(trials, (*plan, Entry(corrector, step, _rounded(alpha))), len(plan), factor=2)
+    first = (*plan, Entry(corrector, step, _rounded(alpha)))
+    halved = _scaled(first, len(plan), 1 / 2)
+    none, half, full = (trials.score(candidate, step) for candidate in (plan, halved, first))
+    # Where the parabola through these rises from alpha = 0, no smaller alpha will help.
+    if none <= half <= full < math.inf and 4 * half >= 3 * none + full:
+        return halved
+    return _climb(trials, first, len(plan), factor=2)
 
 
 def _climb(trials: Trials, plan: Plan, index: int, factor: float) -> Plan:
@@ -44,8 +53,7 @@ def _climb(trials: Trials, plan: Plan, index: int, factor: float) -> Plan:
     for scale in (1 / factor, factor):
         start = plan
         for _ in range(_MAX_DOUBLINGS):
-            entry = plan[index]._replace(alpha=_rounded(plan[index].alpha * scale))
-            scaled = (*plan[:index], entry, *plan[index + 1 :])
+            scaled = _scaled(plan, index, scale)
             if trials.score(scaled, step) >= trials.score(plan, step):
                 break
             plan = scaled
@@ -60,6 +68,11 @@ def _add_noise(trials: Trials, plan: Plan, betas: Sequence[float]) -> Plan:
         return plan
     noisy = [(*earlier, newest._replace(beta=beta)) for beta in betas]
     return min([plan, *noisy], key=lambda candidate: trials.score(candidate, newest.step))
+
+
+def _scaled(plan: Plan, index: int, scale: float) -> Plan:
+    entry = plan[index]._replace(alpha=_rounded(plan[index].alpha * scale))
+    return (*plan[:index], entry, *plan[index + 1 :])
 
 
 def _rounded(alpha: float) -> float:

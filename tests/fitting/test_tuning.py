@@ -37,6 +37,12 @@ def test_no_correction_wins_over_a_harmful_or_idle_one(tmp_path, shift):
     assert list(tune(useless, "h", range(4), (0.1,), most=3)) == []
 
 
+def test_a_correction_that_helps_only_when_small_is_found(tmp_path):
+    target = float(STILL(KEY, 1000).mean()) + 0.004
+    ((entry,),) = tune(trials(tmp_path, lambda t, x: 1 + 0 * x, target=target), "h", [3], (), 1)
+    assert entry.alpha == pytest.approx(0.004, rel=0.2)
+
+
 def test_noise_is_chosen_where_it_helps(tmp_path):
     convex = trials(tmp_path, lambda t, x: x**2, target=100)
     ((entry,),) = tune(convex, "h", [1], (0.5, 2.0), most=1)
