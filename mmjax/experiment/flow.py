@@ -16,7 +16,7 @@ from mmjax.experiment.report.pictures import mosaic
 from mmjax.experiment.workdir import stage
 from mmjax.fields import Field
 from mmjax.fitting.training import train
-from mmjax.flows.couplings import COUPLINGS
+from mmjax.flows.couplings import COUPLINGS, coupled_noise
 from mmjax.flows.integrate import time_grid
 from mmjax.flows.loss import flow_matching_loss
 from mmjax.sampling.sampler import Sampler
@@ -34,8 +34,10 @@ def fit_flow(run: Context) -> Trained:
     }
     folder = stage(run.workdir, "flow", inputs)
 
-    def batches(start: int, stop: int) -> tuple[np.ndarray]:
-        return (examples_at(run.splits.train, units, flip, run.seed("flow data"), start, stop),)
+    def batches(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        data = examples_at(run.splits.train, units, flip, run.seed("flow data"), start, stop)
+        rng = np.random.default_rng([run.seed("flow noise"), start])
+        return coupled_noise(rng, data, coupling), data
 
     def preview(weights: PyTree) -> UInt8[np.ndarray, "height width channels"]:
         sampler = plain_sampler(run.config, Partial(net.apply, weights), units.shape)
@@ -44,7 +46,7 @@ def fit_flow(run: Context) -> Trained:
     weights = train(
         net,
         units.shape,
-        partial(flow_matching_loss, coupling=coupling),
+        flow_matching_loss,
         batches,
         build_recipe(section),
         seed=run.seed("flow"),

@@ -13,5 +13,5 @@ def on_every_device() -> NamedSharding:
 
 
 def _sharding(spec: PartitionSpec) -> NamedSharding:
-    # Automatic axes, since a coupling indexes across the whole batch.
+    # Automatic axes, so that losses and networks need no sharding annotations.
     return NamedSharding(jax.make_mesh((jax.device_count(),), ("batch",), (AxisType.Auto,)), spec)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+from threadpoolctl import threadpool_limits
 
 from mmjax.errors import UserError
 from mmjax.fields import Scalar
@@ -91,6 +92,8 @@ def train(
             quickly = {"xla_backend_optimization_level": 0}
             state = jax.jit(initialise, out_shardings=everywhere, compiler_options=quickly)()
         with (
+            # Batches are made while a step runs, and NumPy's idle threads would spin on its cores.
+            threadpool_limits(1, "blas"),
             TrainingLog(directory, done) as log,
             progress_bar(name, "steps", recipe.train_steps, done) as bar,
         ):

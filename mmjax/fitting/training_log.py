@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from clu.metrics import Average
 from jaxtyping import UInt8
-from tensorboardX import SummaryWriter
 
 from mmjax.fields import Scalar
 from mmjax.storage.files import read_record, write_record
@@ -22,6 +21,9 @@ class TrainingLog:
     """Continues the log in `directory` after step `done`, dropping what a killed run left."""
 
     def __init__(self, directory: Path, done: int) -> None:
+        # Imported here because it loads torch where that is installed, and sampling needs neither.
+        from tensorboardX import SummaryWriter
+
         self._directory = directory
         self._history = [entry for entry in read_history(directory) if entry["step"] <= done]
         self._events = SummaryWriter(str(directory / "events"), purge_step=done + 1)

@@ -2,6 +2,9 @@
 
 A coupling returns, for each example, the index of its noise. The data never moves, so anything
 that belongs to an example stays with it.
+
+Couplings run on the host while the devices take the previous step. They stay outside the jitted
+step because a callback from there can deadlock a CPU with few cores.
 """
 
 from collections.abc import Callable
@@ -10,53 +13,63 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 from scipy.optimize import linear_sum_assignment
 
-from mmjax.fields import Batch
+Points: TypeAlias = Float[np.ndarray, "batch *shape"]
+Partners: TypeAlias = Int[np.ndarray, " batch"]
+Coupling: TypeAlias = Callable[[np.random.Generator, Points, Points], Partners]
 
-Partners: TypeAlias = Int[Array, " batch"]
-Coupling: TypeAlias = Callable[[PRNGKeyArray, Batch, Batch], Partners]
+
+def coupled_noise(rng: np.random.Generator, data: Points, coupling: Coupling) -> Points:
+    """Draws standard normal noise, in the order that pairs it with `data`."""
+    noise = rng.standard_normal(data.shape, np.float32)
+    return noise[coupling(rng, noise, data)]
 
 
-def independent(key: PRNGKeyArray, noise: Batch, data: Batch) -> Partners:
+def independent(rng: np.random.Generator, noise: Points, data: Points) -> Partners:
     """I-CFM: keeps the pairs as they were drawn."""
-    return jnp.arange(len(data))
+    return np.arange(len(data))
 
 
-def exact(key: PRNGKeyArray, noise: Batch, data: Batch) -> Partners:
+def exact(rng: np.random.Generator, noise: Points, data: Points) -> Partners:
     """OT-CFM: the permutation of least total squared distance."""
-    return jax.pure_callback(
-        lambda costs: linear_sum_assignment(np.asarray(costs))[1].astype(np.int32),
-        jax.ShapeDtypeStruct((len(data),), jnp.int32),
-        _costs(noise, data),
-        vmap_method="sequential",
-    )
+    return linear_sum_assignment(_costs(noise, data))[1]
 
 
-def sinkhorn(key: PRNGKeyArray, noise: Batch, data: Batch, epsilon: float = 0.01) -> Partners:
+def sinkhorn(
+    rng: np.random.Generator, noise: Points, data: Points, epsilon: float = 0.01
+) -> Partners:
     """OT-CFM: draws each example's partner from the entropic plan.
 
     `epsilon` is relative to the costs' standard deviation. A batch on which it is too small to
     converge is matched exactly, which is the plan's limit as epsilon goes to zero.
     """
+    plan, converged = jax.device_get(_entropic_plan(_costs(noise, data), epsilon))
+    if not converged:
+        return exact(rng, noise, data)
+    # The first of exponential clocks to ring is a draw in proportion to their rates.
+    return np.argmax(plan / rng.exponential(size=plan.shape), axis=1)
+
+
+@jax.jit
+def _entropic_plan(
+    costs: Float[Array, "data noise"], epsilon: float
+) -> tuple[Float[Array, "data noise"], Bool[Array, ""]]:
     # Imported here because it takes over a second.
     from ott.geometry.geometry import Geometry
     from ott.solvers import linear
 
-    geometry = Geometry(_costs(noise, data), epsilon=epsilon, relative_epsilon="std")
-    solution = linear.solve(geometry, threshold=1e-2)
-    return jax.lax.cond(
-        solution.converged,
-        lambda: jax.random.categorical(key, jnp.log(solution.matrix)).astype(jnp.int32),
-        lambda: exact(key, noise, data),
+    solution = linear.solve(
+        Geometry(costs, epsilon=epsilon, relative_epsilon="std"), threshold=1e-2
     )
+    return solution.matrix, jnp.asarray(solution.converged)
 
 
-def _costs(noise: Batch, data: Batch) -> Float[Array, "data noise"]:
+def _costs(noise: Points, data: Points) -> Float[np.ndarray, "data noise"]:
     # Squared distances, less the terms of a whole row or column, which no plan can change.
     noise, data = (x.reshape(len(x), -1) for x in (noise, data))
-    return -2 * jnp.matmul(data - data.mean(0), (noise - noise.mean(0)).T, precision="highest")
+    return -2 * (data - data.mean(0)) @ (noise - noise.mean(0)).T
 
 
 COUPLINGS: dict[str, Coupling] = {"independent": independent, "exact": exact, "sinkhorn": sinkhorn}

@@ -7,13 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmjax.flows import couplings
+from mmjax.flows.couplings import COUPLINGS, coupled_noise, exact, sinkhorn
 from mmjax.flows.loss import flow_matching_loss
 from tests.helpers import MEAN, STD, gaussian_velocity
 
 KEY = jax.random.key(0)
-exact = jax.jit(couplings.exact)
-sinkhorn = jax.jit(couplings.sinkhorn)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
 
 
 def cost(noise, data):
@@ -26,58 +29,54 @@ def clouds(seed, count, size):
 
 def test_a_three_cycle_is_not_confused_with_its_inverse():
     data = np.arange(6.0)[:, None]
-    assert exact(KEY, data[[1, 2, 0, 3, 4, 5]], data).tolist() == [2, 0, 1, 3, 4, 5]
+    assert exact(None, data[[1, 2, 0, 3, 4, 5]], data).tolist() == [2, 0, 1, 3, 4, 5]
 
 
 @given(st.integers(0, 2**16), st.sampled_from([0, 1000]))
 def test_exact_matching_has_the_brute_force_cost(seed, offset):
     noise, data = clouds(seed, 6, 2)
-    partners = np.asarray(exact(KEY, noise, data + offset))
+    partners = exact(None, noise, data + offset)
     best = min(cost(noise[list(order)], data) for order in itertools.permutations(range(6)))
     assert sorted(partners) == list(range(6))
     assert cost(noise[partners], data) == pytest.approx(best, rel=1e-3)
 
 
-def test_sinkhorn_draws_from_the_plan_that_pot_finds():
+def test_sinkhorn_draws_from_the_plan_that_pot_finds(rng):
     noise, data = clouds(0, 5, 2)
     costs = ot.dist(data, noise).astype(float)
     centred = costs - costs.mean(0) - costs.mean(1, keepdims=True) + costs.mean()
     plan = ot.sinkhorn(ot.unif(5), ot.unif(5), costs, 0.5 * centred.std())
-    draws = jax.vmap(lambda key: sinkhorn(key, noise, data, 0.5))(jax.random.split(KEY, 4000))
+    draws = [sinkhorn(rng, noise, data, 0.5) for _ in range(4000)]
     np.testing.assert_allclose(np.eye(5)[draws].mean(0), 5 * plan, atol=0.03)
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
-def test_sinkhorn_keeps_most_of_the_exact_gain_at_any_scale(scale):
+def test_sinkhorn_keeps_most_of_the_exact_gain_at_any_scale(rng, scale):
     noise, data = scale * clouds(1, 64, 16)
-    gains = [cost(noise, data) - cost(noise[f(KEY, noise, data)], data) for f in (sinkhorn, exact)]
+    gains = [cost(noise, data) - cost(noise[f(rng, noise, data)], data) for f in (sinkhorn, exact)]
     assert gains[0] == pytest.approx(gains[1], rel=0.05)
 
 
-def test_sinkhorn_with_a_tiny_epsilon_gives_the_exact_matching():
+def test_sinkhorn_with_a_tiny_epsilon_gives_the_exact_matching(rng):
     noise, data = clouds(1, 64, 16)
-    np.testing.assert_array_equal(sinkhorn(KEY, noise, data, 1e-9), exact(KEY, noise, data))
+    np.testing.assert_array_equal(sinkhorn(rng, noise, data, 1e-9), exact(rng, noise, data))
 
 
-@pytest.mark.parametrize(("name", "sorts"), [("independent", False), ("exact", True)])
-def test_the_loss_moves_only_the_noise_so_each_example_keeps_its_conditions(name, sorts):
-    data, noises = clouds(2, 16, 1)[0], []
-
-    def told_each_example(t, x):
-        velocity = (data - x) / (1 - t[:, None])
-        noises.append(data - velocity)
-        return velocity
-
-    loss = flow_matching_loss(told_each_example, KEY, data, coupling=couplings.COUPLINGS[name])
-    assert loss["flow_matching"] == pytest.approx(0, abs=1e-6)
+@pytest.mark.parametrize("name", COUPLINGS)
+def test_only_the_noise_moves_so_each_example_keeps_its_conditions(rng, name):
+    data = 5 + clouds(2, 256, 1)[0]
+    data.flags.writeable = False
+    noise = coupled_noise(rng, data, COUPLINGS[name])
+    assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.2)
     # On a line, optimal transport pairs by rank.
-    assert np.array_equal(noises[0].argsort(0), data.argsort(0)) == sorts
+    correlation = np.corrcoef(noise[:, 0], data[:, 0])[0, 1]
+    assert correlation == pytest.approx(0 if name == "independent" else 1, abs=0.15)
 
 
 def test_the_true_velocity_has_the_closed_form_loss():
-    data = MEAN + STD * clouds(3, 200_000, 1)[0]
+    noise, data = clouds(3, 200_000, 1)
     loss = flow_matching_loss(
-        lambda t, x: gaussian_velocity(t[:, None], x), KEY, data, coupling=couplings.independent
+        lambda t, x: gaussian_velocity(t[:, None], x), KEY, noise, MEAN + STD * data
     )
     # Var(x1 - x0 | x_t) = STD² / ((1 - t)² + t²·STD²), whose integral is STD·π/2.
     assert loss["flow_matching"] == pytest.approx(STD * np.pi / 2, rel=0.02)

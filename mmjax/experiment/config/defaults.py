@@ -82,5 +82,5 @@ def shrink(config: ConfigDict) -> None:
     config.classifier.pgd_steps = min(config.classifier.pgd_steps, 1)
     config.marginals.update(backward_count=128, forward_count=128)
     config.schedule.update(count=128, max_corrections=min(config.schedule.max_corrections, 1))
-    config.evaluation.update(count=128, reference_count=1_000, every_step_count=False)
-    config.evaluation.plain_budgets = ()
+    config.evaluation.update(count=64, reference_count=1_000, every_step_count=False)
+    config.evaluation.update(solvers=("euler", "midpoint"), plain_budgets=())

@@ -26,7 +26,7 @@ def cells(results: dict[str, Any], rows: list[dict[str, Any]]) -> list[list[str]
         work = [str(row["nfe"]), f"{row['cost']:.2f}", f"{1e3 * row['seconds']:.3g}"]
         rival, comparison = row["baseline"], ["", "", ""]
         if rival and fds[rival]:
-            comparison = [rival, f"{fds[rival]:#.4g}", f"{fds[row['name']] / fds[rival] - 1:+.1%}"]
+            comparison = [rival, _figure(fds[rival]), f"{fds[row['name']] / fds[rival] - 1:+.1%}"]
         lines.append([row["name"], *work, *_metrics(row), *comparison])
     return lines
 
@@ -46,4 +46,8 @@ def as_text(results: dict[str, Any]) -> str:
 
 
 def _metrics(row: dict[str, Any]) -> list[str]:
-    return [f"{row['metrics'][name]:#.4g}" for name in ("fd", "swd")]
+    return [_figure(row["metrics"][name]) for name in ("fd", "swd")]
+
+
+def _figure(value: float) -> str:
+    return f"{value:#.4g}".rstrip(".")
