@@ -1,38 +1,25 @@
 """The evaluation stage: one row a sampler, each corrected one beside its best plain rival."""
 
-import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
-from ml_collections import ConfigDict
 
 from mmjax.data.dataset import Dataset, Subset
+from mmjax.experiment.candidates import Candidate, base_candidate, plain_rivals
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.correctors import design_of
 from mmjax.experiment.judge import Judge
 from mmjax.experiment.schedules import Schedules
 from mmjax.experiment.workdir import stage
 from mmjax.fitting.bulk import DivergenceError, draw_examples, sample_batches
-from mmjax.fitting.trials import Plan, with_plan
-from mmjax.flows.integrate import time_grid
-from mmjax.flows.solvers import FixedStep, get_solver
-from mmjax.sampling.sampler import Sampler
 from mmjax.storage.files import read_record, write_record
 from mmjax.storage.samples import read_npz, write_npz
 
 Row: TypeAlias = dict[str, Any]
-
-_log = logging.getLogger(__name__)
-
-
-class Candidate(NamedTuple):
-    solver: str
-    steps: int
-    plan: Plan = ()
 
 
 def evaluate(
@@ -48,18 +35,18 @@ def evaluate(
     judge = Judge(reference, run.units)
     bench = _Bench(run, flow, correctors, judge, reference.digest())
 
-    base = Candidate(config.sampler.solver, config.sampler.steps)
-    names = {base: _plain_name(base)}
-    names |= {base._replace(plan=p): f"{names[base]}+{n}" for n, p in schedules.plans.items()}
-    rows = [bench.row(name, candidate) for candidate, name in names.items()]
+    base = base_candidate(config)
+    names = {base._replace(plan=p): f"{base.plain_name}+{n}" for n, p in schedules.plans.items()}
+    rows = [bench.row(name, c) for c, name in ({base: base.plain_name} | names).items()]
     budgets = [*(row["cost"] for row in rows), *settings.plain_budgets]
     diverged = []
-    for rival in plain_rivals(settings, budgets):
+    for rival in dict.fromkeys([*plain_rivals(settings, budgets), schedules.chosen]):
+        if rival == base or rival.plan:
+            continue
         try:
-            rows += [] if rival == base else [bench.row(_plain_name(rival), rival)]
+            rows.append(bench.row(rival.plain_name, rival))
         except DivergenceError:
-            _log.warning("%s diverged, and has no row", _plain_name(rival))
-            diverged.append(_plain_name(rival))
+            diverged.append(rival.plain_name)
 
     plain = [row for row in rows if row["corrector"] is None]
     for row in rows:
@@ -68,27 +55,11 @@ def evaluate(
         row["baseline"] = best["name"] if row["corrector"] else None
     return {
         "rows": rows,
-        "chosen": names[base._replace(plan=schedules.chosen)],
+        "chosen": names.get(schedules.chosen, schedules.chosen.plain_name),
         "real": {"count": len(real), "metrics": judge.metrics(real)},
         "reference": {"split": settings.reference, "count": len(reference)},
         "diverged": diverged,
     }
-
-
-def plain_rivals(settings: ConfigDict, budgets: list[float]) -> Iterator[Candidate]:
-    """Yields each solver with the most steps that each budget allows, or with all up to that."""
-    for solver in dict.fromkeys(settings.solvers):
-        method = get_solver(solver)
-        counts = {1}
-        if isinstance(method, FixedStep):
-            counts = {int(budget // method.calls_per_step) for budget in budgets}
-            counts = set(range(max(counts) + 1)) if settings.every_step_count else counts
-        yield from (Candidate(solver, steps) for steps in sorted(counts - {0}))
-
-
-def _plain_name(candidate: Candidate) -> str:
-    adaptive = not isinstance(get_solver(candidate.solver), FixedStep)
-    return candidate.solver if adaptive and candidate.steps == 1 else "{}x{}".format(*candidate)
 
 
 @dataclass(frozen=True)
@@ -126,9 +97,8 @@ class _Bench:
 
     def _measure(self, name: str, candidate: Candidate, path: Path) -> dict[str, Any]:
         config, units, count = self.run.config, self.run.units, self.run.config.evaluation.count
-        plain = Sampler(self.flow.field, units.shape, time_grid(candidate.steps), candidate.solver)
         fields = {name: corrector.field for name, corrector in self.correctors.items()}
-        sampler = with_plan(plain, fields, candidate.plan)
+        sampler = candidate.sampler(self.flow.field, units.shape, fields)
         key = jax.random.key(self.run.seed("evaluation"))
         # Compile before the clock starts.
         next(sample_batches(sampler, key, count, config.batch_size))

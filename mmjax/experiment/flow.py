@@ -7,19 +7,16 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import PyTree, UInt8
-from ml_collections import ConfigDict
 
 from mmjax.data.batches import examples_at
+from mmjax.experiment.candidates import base_candidate
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.networks import build_net, build_recipe, training_inputs
 from mmjax.experiment.report.pictures import mosaic
 from mmjax.experiment.workdir import stage
-from mmjax.fields import Field
 from mmjax.fitting.training import train
 from mmjax.flows.couplings import COUPLINGS, coupled_noise
-from mmjax.flows.integrate import time_grid
 from mmjax.flows.loss import flow_matching_loss
-from mmjax.sampling.sampler import Sampler
 
 
 def fit_flow(run: Context) -> Trained:
@@ -40,7 +37,7 @@ def fit_flow(run: Context) -> Trained:
         return coupled_noise(rng, data, coupling), data
 
     def preview(weights: PyTree) -> UInt8[np.ndarray, "height width channels"]:
-        sampler = plain_sampler(run.config, Partial(net.apply, weights), units.shape)
+        sampler = base_candidate(run.config).sampler(Partial(net.apply, weights), units.shape)
         return mosaic(units.decode(np.nan_to_num(sampler(jax.random.key(0), 32))))
 
     weights = train(
@@ -55,8 +52,3 @@ def fit_flow(run: Context) -> Trained:
         preview=preview if units.images else None,
     )
     return Trained(Partial(net.apply, weights), folder)
-
-
-def plain_sampler(config: ConfigDict, velocity: Field, shape: tuple[int, ...]) -> Sampler:
-    """Returns the sampler that the correctors are fitted for."""
-    return Sampler(velocity, shape, time_grid(config.sampler.steps), config.sampler.solver)

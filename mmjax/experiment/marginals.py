@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from mmjax.data.batches import examples_at
+from mmjax.experiment.candidates import base_candidate
 from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.flow import plain_sampler
 from mmjax.experiment.workdir import stage
 from mmjax.fitting.marginals import fill_store
 from mmjax.randomness import sample_keys, source_noise
@@ -41,7 +41,7 @@ def marginals(run: Context, flow: Trained, side: str, steps: tuple[int, ...]) ->
     data = partial(examples_at, run.splits.train, run.units, config.data.flip, seed)
     fill_store(
         store,
-        plain_sampler(config, flow.field, shape),
+        base_candidate(config).sampler(flow.field, shape),
         data if side == "backward" else noise,
         steps,
         backwards=side == "backward",

@@ -9,14 +9,14 @@ from ml_collections import ConfigDict
 
 from mmjax.data.units import Units
 from mmjax.errors import UserError, look_up
+from mmjax.experiment.candidates import Candidate
 from mmjax.experiment.config.loading import complete
 from mmjax.experiment.correctors import design_of
 from mmjax.experiment.networks import build_net
 from mmjax.experiment.workdir import RESULTS
 from mmjax.fitting.bulk import draw_examples
 from mmjax.fitting.training import trained_weights
-from mmjax.fitting.trials import Entry, with_plan
-from mmjax.flows.integrate import time_grid
+from mmjax.fitting.trials import Entry
 from mmjax.sampling.sampler import Sampler
 from mmjax.storage.files import read_record
 from mmjax.storage.samples import write_csv, write_npz, write_pngs
@@ -84,5 +84,7 @@ def _open(workdir: Path, name: str | None) -> _Saved:
         name: design.with_weights(trained_weights(design.net, units.shape, folders[name]))
         for name, design in designs.items()
     }
-    plain = Sampler(velocity, units.shape, time_grid(row["steps"]), row["solver"])
-    return _Saved(row["name"], with_plan(plain, correctors, plan), units, config)
+    sampler = Candidate(row["solver"], row["steps"], plan).sampler(
+        velocity, units.shape, correctors
+    )
+    return _Saved(row["name"], sampler, units, config)

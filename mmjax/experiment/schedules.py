@@ -1,13 +1,14 @@
 """The schedule stage: the paper's presets, and tuning on the validation split."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 
+from mmjax.experiment.candidates import Candidate, base_candidate, plain_rivals
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.correctors import corrected_steps
-from mmjax.experiment.flow import plain_sampler
 from mmjax.experiment.judge import Judge
 from mmjax.experiment.workdir import stage
 from mmjax.fitting.progress import progress_bar
@@ -17,18 +18,18 @@ from mmjax.sampling.presets import PRESETS
 
 
 class Schedules(NamedTuple):
-    """The plans to report, by name, and the one that `generate` uses (empty for none)."""
+    """The plans to report, by name, and the sampler that `generate` uses."""
 
     plans: dict[str, Plan]
-    chosen: Plan
+    chosen: Candidate
     tuning: dict[str, Any] | None
 
 
 def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Trained]) -> Schedules:
-    config, settings = run.config, run.config.schedule
+    config, settings, base = run.config, run.config.schedule, base_candidate(run.config)
     plans = {name: _preset_plan(name) for name in settings.presets}
     if not (correctors and settings.max_corrections):
-        return Schedules(plans, list(plans.values())[-1] if plans else (), None)
+        return Schedules(plans, base._replace(plan=[(), *plans.values()][-1]), None)
 
     inputs = {
         "correctors": {name: corrector.folder.name for name, corrector in correctors.items()},
@@ -36,32 +37,47 @@ def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Train
         "count": settings.count,
     }
     folder = stage(run.workdir, "tuning", inputs)
-    judge = Judge(run.splits.validation, run.units)
-    with progress_bar("tuning", "trials") as bar:
-        trials = Trials(
-            plain_sampler(config, flow.field, run.units.shape),
-            {name: corrector.field for name, corrector in correctors.items()},
+    judge, shape = Judge(run.splits.validation, run.units), run.units.shape
+    fields = {name: corrector.field for name, corrector in correctors.items()}
+
+    @cache
+    def trials(plain: Candidate) -> Trials:
+        return Trials(
+            plain.sampler(flow.field, shape),
+            fields,
             lambda batches: judge.fd(map(run.units.decode, batches)),
             key=jax.random.key(run.seed("tuning")),
             count=settings.count,
             batch_size=config.batch_size,
-            path=folder / "trials.json",
+            path=folder / f"{plain.plain_name}.trials.json",
             on_trial=bar.update,
         )
+
+    def score(candidate: Candidate) -> float:
+        return trials(candidate._replace(plan=())).score(candidate.plan)
+
+    def cost(candidate: Candidate) -> float:
+        return candidate.sampler(flow.field, shape, fields).cost
+
+    with progress_bar("tuning", "trials") as bar:
         unhelpful = []
         for name in correctors:
             steps = corrected_steps(config, name)
-            tuned = list(tune(trials, name, steps, settings.betas, settings.max_corrections))
+            tuned = list(tune(trials(base), name, steps, settings.betas, settings.max_corrections))
             plans |= {f"{name}_{len(plan)}": plan for plan in tuned}
             unhelpful += [] if tuned else [name]
-        chosen = min([(), *plans.values()], key=trials.score)
-        tuning = {
-            "stage": folder.name,
-            "examples": len(run.splits.validation),
-            "plain_fd": trials.score(()),
-            "chosen_fd": trials.score(chosen),
-            "unhelpful": unhelpful,
-        }
+        best = min((base._replace(plan=plan) for plan in [(), *plans.values()]), key=score)
+        # Another solver may do more with the same work than any correction does.
+        budget = cost(best)
+        rivals = [r for r in plain_rivals(config.evaluation, [budget]) if cost(r) <= budget]
+        chosen = min([best, *rivals], key=score)
+    tuning = {
+        "trials": trials(base).path.relative_to(run.workdir).as_posix(),
+        "examples": len(run.splits.validation),
+        "plain_fd": score(base),
+        "chosen_fd": score(chosen),
+        "unhelpful": unhelpful,
+    }
     return Schedules(plans, chosen, tuning)
 
 

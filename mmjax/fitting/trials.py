@@ -61,7 +61,7 @@ class Trials:
         self.sampler, self._correctors, self._judge = sampler, correctors, judge
         self._key, self._indices = key, np.arange(count)
         self._batch_size = even_batch_size(count, batch_size)
-        self._path, self._scores, self._on_trial = path, read_trials(path), on_trial
+        self.path, self._scores, self._on_trial = path, read_trials(path), on_trial
         self._arrival = lru_cache(maxsize=sampler.steps + 2)(self._solve_to)
 
     def score(self, plan: Plan, changed: int = 0) -> float:
@@ -73,7 +73,7 @@ class Trials:
             except DivergenceError:
                 self._scores[plan] = np.inf
             trials = [(p, s if np.isfinite(s) else None) for p, s in self._scores.items()]
-            write_record(self._path, {"trials": trials})
+            write_record(self.path, {"trials": trials})
             self._on_trial()
         return self._scores[plan]
 

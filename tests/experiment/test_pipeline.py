@@ -11,7 +11,7 @@ import mmjax
 from mmjax import UserError
 from mmjax.data.dataset import Subset
 from mmjax.data.units import Units
-from mmjax.experiment.evaluation import plain_rivals
+from mmjax.experiment.candidates import plain_rivals
 from mmjax.experiment.judge import Judge
 from mmjax.experiment.workdir import claim
 from mmjax.randomness import derive_seed
@@ -129,6 +129,17 @@ def test_tuning_uses_other_noise_than_the_reported_rows(finished):
     reported_samples = np.load(finished / results["rows"][0]["samples"])["samples"]
     assert judge.fd([tuning_samples]) == pytest.approx(results["tuning"]["plain_fd"], rel=1e-3)
     assert not np.isin(reported_samples, tuning_samples).any()
+
+
+def test_a_plain_solver_is_chosen_where_it_beats_every_correction(tmp_path):
+    config = tiny_config()
+    config.flow.update(coupling="independent", train_steps=200, checkpoint_every=200)
+    config.sampler.steps, config.correctors, config.score.at_steps = 2, ("score",), (2,)
+    config.schedule.presets, config.evaluation.solvers = (), ("midpoint",)
+    results = mmjax.run(config, tmp_path)
+    assert results["chosen"] == "midpointx1"
+    assert results["tuning"]["chosen_fd"] < results["tuning"]["plain_fd"] / 2
+    assert mmjax.load(tmp_path).solver == "midpoint"
 
 
 def test_a_workdir_in_use_or_with_someone_elses_results_is_refused(tmp_path):

@@ -42,7 +42,7 @@ def render_report(results: dict[str, Any], workdir: Path, real: Examples) -> str
         every_row=table.cells(results, results["rows"]),
         notes=table.notes(results),
         sample_groups=list(_sample_groups(results, workdir, real)),
-        curves=list(_curves(results, workdir / "stages")),
+        curves=list(_curves(results, workdir)),
         config=json.dumps(results["config"], indent=2, ensure_ascii=False),
     )
 
@@ -76,12 +76,13 @@ def _sample_groups(
             yield [rival, show(row["name"], after), difference]
 
 
-def _curves(results: dict[str, Any], stages: Path) -> Iterator[_Panel]:
+def _curves(results: dict[str, Any], workdir: Path) -> Iterator[_Panel]:
     yield _panel("Quality against cost", plots.quality_against_cost(results))
     for name, folder in results["networks"].items():
-        yield _panel(f"Training the {name}", plots.training_curves(read_history(stages / folder)))
+        history = read_history(workdir / "stages" / folder)
+        yield _panel(f"Training the {name}", plots.training_curves(history))
     if results["tuning"]:
-        trials = read_trials(stages / results["tuning"]["stage"] / "trials.json")
+        trials = read_trials(workdir / results["tuning"]["trials"])
         for name in results["config"]["correctors"]:
             yield _panel(f"Tuning one {name} correction", plots.single_corrections(trials, name))
 

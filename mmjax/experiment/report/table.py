@@ -12,7 +12,7 @@ def headline(results: dict[str, Any]) -> list[dict[str, Any]]:
     rows = results["rows"]
     plain = [row for row in rows if row["corrector"] is None]
     best = min(plain, key=lambda row: row["metrics"]["fd"])
-    shown = {plain[0]["name"], best["name"], *(row["baseline"] for row in rows)}
+    shown = {plain[0]["name"], best["name"], results["chosen"], *(row["baseline"] for row in rows)}
     chosen = (row for row in rows if row["corrector"] or row["name"] in shown)
     return sorted(chosen, key=lambda row: (row["corrector"] or "", row["cost"]))
 
