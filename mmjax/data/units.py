@@ -23,11 +23,10 @@ class Units:
             return cls(data.example_shape, (127.5,), (127.5,))
         if not standardise:
             return cls(data.example_shape, (0.0,), (1.0,))
-        mean = sum(batch.sum(axis=0, dtype=float) for batch in data.batches()) / len(data)
-        variance = sum(((batch - mean) ** 2).sum(axis=0) for batch in data.batches()) / len(data)
-        return cls(
-            data.example_shape, tuple(np.ravel(mean).tolist()), tuple(np.sqrt(variance).tolist())
-        )
+        mean = np.sum([batch.sum(axis=0, dtype=float) for batch in data.batches()], 0) / len(data)
+        squares = np.sum([((batch - mean) ** 2).sum(axis=0) for batch in data.batches()], 0)
+        deviation = np.sqrt(squares / len(data))
+        return cls(data.example_shape, tuple(map(float, mean)), tuple(map(float, deviation)))
 
     @property
     def images(self) -> bool:
