@@ -19,19 +19,22 @@ def read_npy(path: Path) -> Source:
 
 def read_npz(path: Path) -> Source:
     with np.load(path) as archive:
-        arrays = {key.lower(): array for key, array in archive.items()}
-    labels = next((key for key in _LABEL_KEYS if key in arrays), None)
-    keys = [key for key in arrays if key != labels]
-    keys = [key for key in keys if key in _EXAMPLE_KEYS] or keys
-    if len(keys) != 1:
-        raise UserError(
-            f"it holds the arrays {list(arrays)}, and it is not clear which has the examples. "
-            "Save them, and only them, under the key 'examples'."
-        )
-    train = as_dataset(arrays[keys[0]], arrays[labels] if labels else None)
-    if "x_test" not in arrays:
-        return Source(train)
-    return Source(train, as_dataset(arrays["x_test"], arrays.get("y_test")))
+        saved_as = {key.lower(): key for key in archive}
+        labels = next((key for key in _LABEL_KEYS if key in saved_as), None)
+        keys = [key for key in saved_as if key != labels]
+        keys = [key for key in keys if key in _EXAMPLE_KEYS] or keys
+        if len(keys) != 1:
+            raise UserError(
+                f"it holds the arrays {list(saved_as)}, and it is not clear which has the "
+                "examples. Save them, and only them, under the key 'examples'."
+            )
+
+        def read(examples: str, labels: str | None) -> Dataset:
+            classes = archive[saved_as[labels]] if labels in saved_as else None
+            return as_dataset(archive[saved_as[examples]], classes)
+
+        train = read(keys[0], labels)
+        return Source(train, read("x_test", "y_test") if "x_test" in saved_as else None)
 
 
 def as_dataset(array: np.ndarray, labels: np.ndarray | None = None) -> Dataset:

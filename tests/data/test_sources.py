@@ -58,6 +58,8 @@ def test_npz_keys(tmp_path):
     path = tmp_path / "x.npz"
     np.savez(path, anything=COLOUR, labels=LABELS)
     assert_images(load_data(path), COLOUR, LABELS)
+    np.savez(path, images=COLOUR, notes=np.array([{"never": "read"}]))
+    assert_images(load_data(path), COLOUR)
     np.savez(path, x_train=GREY[:8], y_train=LABELS[:8, None], X_test=GREY[8:], y_test=LABELS[8:])
     assert_images(load_data(path), GREY, LABELS)
     assert_images(load_data(path, "test"), GREY[8:], LABELS[8:])
