@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from mmjax.correctors.classifier import classifier_displacement, classifier_loss
 from mmjax.correctors.score import score_displacement, score_loss
+from mmjax.experiment.candidates import base_candidate
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.marginals import marginal_inputs, marginals
 from mmjax.experiment.networks import build_net, build_recipe, training_inputs
@@ -20,7 +21,6 @@ from mmjax.experiment.workdir import stage
 from mmjax.fields import Field
 from mmjax.fitting.marginals import MarginalBatches
 from mmjax.fitting.training import Loss, steps_done, train
-from mmjax.flows.integrate import time_grid
 from mmjax.nets.classifier import Classifier
 
 
@@ -87,7 +87,8 @@ def fit_corrector(run: Context, flow: Trained, name: str) -> Trained:
     # A finished corrector needs no marginals, which users may have deleted for their size.
     sides = () if steps_done(folder) == section.train_steps else design.sides
     stores = [marginals(run, flow, side, steps) for side in sides]
-    times = np.asarray(time_grid(run.config.sampler.steps))[list(steps)]
+    grid = base_candidate(run.config).sampler(flow.field, run.units.shape).grid
+    times = np.asarray(grid)[list(steps)]
     weights = train(
         design.net,
         run.units.shape,
