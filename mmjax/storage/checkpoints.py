@@ -1,5 +1,6 @@
 """Training state in orbax checkpoints."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,9 +49,11 @@ def open_checkpoints(directory: Path, *, read_only: bool = False) -> Iterator[Ch
     if read_only and not any(directory.glob("[0-9]*")):
         raise UserError(f"There is no checkpoint in {directory}. Run again to train it anew.")
     check_format(directory)
-    # A reader must not clear away the checkpoint that a running job is still writing.
-    options = ocp.CheckpointManagerOptions(
-        max_to_keep=2, cleanup_tmp_directories=not read_only, create=False
-    )
+    # A reader must not clear away the checkpoint that a running job is still writing. orbax's
+    # own clean-up is not used: its thread outlives the manager, and races with the next one's.
+    if not read_only:
+        for half_written in directory.glob(f"*{ocp.utils.TMP_DIR_SUFFIX}*"):
+            shutil.rmtree(half_written)
+    options = ocp.CheckpointManagerOptions(max_to_keep=2, create=False)
     with ocp.CheckpointManager(directory.resolve(), options=options) as manager:
         yield Checkpoints(manager)

@@ -56,3 +56,17 @@ def test_a_store_under_a_relative_path_notices_lost_chunks(tmp_path, monkeypatch
     shutil.rmtree(folder / "states/c")
     with pytest.raises(UserError, match="missing"):
         MarginalStore(folder, (1, 4, 2)).read(np.array([0]), np.array([3]))
+
+
+def test_a_half_written_checkpoint_is_gone_once_a_writer_opens_but_not_a_reader(tmp_path):
+    with open_checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, {"weights": {"w": np.ones(2)}})
+    half_written = tmp_path / "2.orbax-checkpoint-tmp"
+    half_written.mkdir()
+    for n in range(3_000):
+        (half_written / str(n)).touch()
+    with open_checkpoints(tmp_path, read_only=True) as checkpoints:
+        assert checkpoints.step == 1
+    assert len(list(half_written.iterdir())) == 3_000
+    with open_checkpoints(tmp_path):
+        assert not half_written.exists()
