@@ -1,6 +1,7 @@
 """CIFAR-10 with the score corrector, at the paper's settings (its Tables 8, 9 and 11).
 
-Point --config.data.source at CIFAR-10's original archive, or at the folder that it unpacks to.
+It downloads the data and the FID weights, and needs the torch extra to convert those. It trains
+the flow, unless --config.flow.pretrained names one, as cifar_table1.py does.
 """
 
 from ml_collections import ConfigDict
@@ -31,4 +32,5 @@ def get_config() -> ConfigDict:
     config.schedule.presets = ("cifar10_score_1", "cifar10_score_3", "cifar10_score_11")
     config.schedule.max_corrections = 0
     config.evaluation.update(count=50_000, reference="train", every_step_count=False)
+    config.evaluation.features = "inception"
     return config

@@ -1,7 +1,4 @@
-"""Fashion-MNIST with a score corrector, sized to half an hour on two CPU cores.
-
-Point --config.data.source at the folder of its four idx files.
-"""
+"""Fashion-MNIST with a score corrector, sized to half an hour on two CPU cores."""
 
 from ml_collections import ConfigDict
 

@@ -1,11 +1,14 @@
 from .data.dataset import Dataset as Dataset
 from .data.sources import load_data as load_data
 from .errors import UserError as UserError
+from .experiment.comparison import compare as compare
 from .experiment.config.defaults import default_config as default_config
 from .experiment.config.loading import load_config as load_config
+from .experiment.frozen import load_flow as load_flow
 from .experiment.pipeline import run as run
 from .experiment.saved import generate as generate
 from .experiment.saved import load as load
+from .flows.adapters import reverse_time as reverse_time
 from .flows.marginals import backward_marginals as backward_marginals
 from .flows.marginals import forward_marginals as forward_marginals
 from .sampling.sampler import Sampler as Sampler

@@ -1,6 +1,7 @@
 """The error that the command line shows without a traceback."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 Entry = TypeVar("Entry")
@@ -15,3 +16,12 @@ def look_up(table: Mapping[str, Entry], name: str, what: str) -> Entry:
     if name not in table:
         raise UserError(f"Unknown {what} {name!r}. Choose from: {', '.join(table)}.")
     return table[name]
+
+
+@contextmanager
+def explaining(failure: str) -> Iterator[None]:
+    """Puts what could not be done before the cause that inner code gives."""
+    try:
+        yield
+    except (UserError, OSError) as cause:
+        raise UserError(f"{failure}: {cause}") from cause

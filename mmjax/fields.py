@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
@@ -19,6 +20,12 @@ Scalar: TypeAlias = Float[Array, ""]
 
 # `(t, x)` or `(t, x, cond)` to an array of x's shape: a velocity, or a corrector's displacement.
 Field: TypeAlias = Callable[..., Batch]
+Arguments: TypeAlias = tuple[ArrayLike, ...]
+
+
+def field_arguments(shape: tuple[int, ...]) -> Arguments:
+    """Returns a `(t, x)` to initialise a network with, for examples of `shape`."""
+    return np.zeros((), np.float32), np.zeros((1, *shape), np.float32)
 
 
 def as_state(x: BatchLike) -> Batch:

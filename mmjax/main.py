@@ -1,10 +1,12 @@
 """The command line. JAX is imported only once the flags are known to be good."""
 
 import argparse
+import json
 import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import mmjax
 from mmjax.errors import UserError
@@ -45,8 +47,16 @@ def _run(flags: argparse.Namespace) -> None:
 
 
 def _generate(flags: argparse.Namespace) -> None:
-    mmjax.generate(**{name: value for name, value in vars(flags).items() if name != "command"})
+    mmjax.generate(**_options(flags))
     print(f"Wrote {flags.count:,} samples to {flags.out}")
+
+
+def _compare(flags: argparse.Namespace) -> None:
+    print(json.dumps(mmjax.compare(**_options(flags)), indent=2))
+
+
+def _options(flags: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(flags).items() if name != "command"}
 
 
 def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
@@ -55,7 +65,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
         description="Marginal Matching: better samples from a frozen flow.",
         epilog="run is the default command, as in: mmjax --config=digits --config.seed=1",
     )
-    commands = parser.add_subparsers(required=True, metavar="{run,generate}")
+    commands = parser.add_subparsers(required=True, metavar="{run,generate,compare}")
 
     run = commands.add_parser(
         "run",
@@ -83,6 +93,17 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     generate.add_argument("--row", help="a name in results.json (default: the one the run chose)")
     generate.add_argument("--batch-size", type=int, help="default: the run's")
     generate.add_argument("--overwrite", action="store_true", help="replace an existing file")
+
+    compare = commands.add_parser("compare", help="print the metrics between two data sources")
+    compare.set_defaults(command=_compare)
+    compare.add_argument("samples", help="a data source, such as a file that generate wrote")
+    compare.add_argument("reference", help="another; its training part, if its makers split it")
+    compare.add_argument(
+        "--features", default="pixels", help="pixels (default), inception, dinov2 or classifier"
+    )
+    compare.add_argument("--weights", default="", help="Inception's file, or a DINOv2 model")
+    compare.add_argument("--split", help="the reference's train, validation or test split")
+    compare.add_argument("--image-size", type=int, help="crop and resize folders' images to this")
     return parser
 
 

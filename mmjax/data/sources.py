@@ -9,9 +9,12 @@ from pathlib import Path
 from mmjax.data import arrays, cifar, folders, idx
 from mmjax.data.builtin import BUILTIN
 from mmjax.data.dataset import Dataset, Source, concatenate
+from mmjax.data.downloads import DOWNLOADS, fetch
 from mmjax.data.splits import split_source
-from mmjax.errors import UserError, look_up
+from mmjax.data.tfds import read_tfds
+from mmjax.errors import UserError, explaining, look_up
 
+_TFDS = "tfds:"
 _FILE_READERS = {
     ".npy": arrays.read_npy,
     ".npz": arrays.read_npz,
@@ -36,10 +39,10 @@ def load_data(
     """Loads uint8 NHWC images or float32 rows, with their labels if there are any.
 
     Args:
-        source: A built-in name, or the path of an image folder, a .npy or .npz file, idx files,
-            or CIFAR-10's original files.
+        source: A data set's name, `tfds:NAME`, or the path of an image folder, a .npy or .npz
+            file, idx files, or CIFAR-10's original files.
         split: "train", "validation" or "test". By default, everything in the source's order.
-        image_size: Crops and resizes the images of a folder to a square of this side.
+        image_size: Crops and resizes the images of a folder or of tfds to a square of this side.
     """
     found = read_source(source, image_size)
     if split is not None:
@@ -51,12 +54,17 @@ def read_source(source: str | Path, image_size: int | None = None) -> Source:
     path = Path(source).expanduser()
     if isinstance(source, str) and source in BUILTIN:
         found = Source(BUILTIN[source]())
-    elif not str(source) or not path.exists():
-        raise UserError(
-            f"There is no data at {str(source)!r}. Set data.source to the path of your files, "
-            f"or to one of: {', '.join(BUILTIN)}."
-        )
+    elif isinstance(source, str) and source.startswith(_TFDS):
+        with explaining(f"Cannot read {source}"):
+            found = read_tfds(source.removeprefix(_TFDS), image_size)
     else:
+        if source in DOWNLOADS and not path.exists():
+            path = fetch(str(source))
+        if not str(source) or not path.exists():
+            raise UserError(
+                f"There is no data at {str(source)!r}. Give the path of your files, "
+                f"tfds:NAME, or one of: {', '.join([*BUILTIN, *DOWNLOADS])}."
+            )
         try:
             found = _read_path(path, image_size)
         except _DAMAGED as error:
@@ -65,7 +73,9 @@ def read_source(source: str | Path, image_size: int | None = None) -> Source:
     if found.test is not None and found.test.examples.shape[1:] != shape:
         raise UserError(f"The training and test examples of {source} differ in shape.")
     if image_size and shape[:-1] != (image_size, image_size):
-        raise UserError(f"image_size resizes image folders only, and {source} has shape {shape}.")
+        raise UserError(
+            f"image_size resizes folders and tfds only, and {source} has shape {shape}."
+        )
     return found
 
 

@@ -28,6 +28,10 @@ class Units:
         deviation = np.sqrt(squares / len(data))
         return cls(data.example_shape, tuple(map(float, mean)), tuple(map(float, deviation)))
 
+    @classmethod
+    def from_record(cls, record: dict[str, list]) -> "Units":
+        return cls(**{key: tuple(value) for key, value in record.items()})
+
     @property
     def images(self) -> bool:
         return len(self.shape) == 3

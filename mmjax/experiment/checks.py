@@ -12,9 +12,13 @@ from mmjax.data.splits import Splits
 from mmjax.errors import UserError
 from mmjax.experiment.config.loading import flatten
 from mmjax.experiment.correctors import CORRECTORS, corrected_steps
-from mmjax.experiment.networks import NETS
+from mmjax.experiment.features import FEATURES
+from mmjax.experiment.frozen import Frozen
 from mmjax.flows.couplings import COUPLINGS
 from mmjax.flows.solvers import SOLVERS
+from mmjax.metrics.statistics import CRITERIA
+from mmjax.nets import NETS
+from mmjax.pretrained.own import OwnFlow
 from mmjax.sampling.presets import PRESETS
 
 Rule = tuple[Callable[[Any], bool], str]
@@ -39,15 +43,17 @@ _RULES: dict[str, Rule] = {
     "*.solver*": _one_of(SOLVERS),
     "correctors": _one_of(CORRECTORS),
     "schedule.presets": _one_of(PRESETS),
+    "schedule.metric": _one_of(CRITERIA),
+    "evaluation.features": _one_of(FEATURES),
     "evaluation.reference": _one_of(["test", "train"]),
     **dict.fromkeys(["*.count", "*.width"], _whole(2)),
-    **dict.fromkeys(["*.at_steps", "*.attention_levels"], _whole(0)),
+    **dict.fromkeys(["*.at_steps", "*.attention_levels", "pretrained.head*"], _whole(0)),
     **dict.fromkeys(["*batch_size", "*.train_steps", "*.checkpoint_every", "*.steps"], _whole(1)),
     **dict.fromkeys(["*.depth", "*.multipliers", "*.head_channels"], _whole(1)),
     **dict.fromkeys(["*.groups", "*.fold"], _whole(1)),
     **dict.fromkeys(["*.learning_rate", "*.clip_norm", "*.sigma", "*_epsilon"], _POSITIVE),
     **dict.fromkeys(["*.dropout", "*.ema_decay", "*_fraction"], _FRACTION),
-    "data.source": (lambda value: True, "text"),
+    **dict.fromkeys(["data.source", "flow.pretrained", "*_weights"], (lambda value: True, "text")),
     "*": _SIZE,
 }
 
@@ -57,7 +63,7 @@ def check_config(config: ConfigDict) -> None:
         accepts, wanted = next(rule for pattern, rule in _RULES.items() if fnmatch(key, pattern))
         for item in value if isinstance(value, tuple) else [value]:
             _require(accepts(item), f"{key} must be {wanted}, not {item!r}.")
-    for name in ("flow", *config.correctors):
+    for name in _trained(config):
         _check_network(name, config[name])
     _require(config.evaluation.reference_count != 1, "evaluation.reference_count cannot be 1.")
     steps = config.sampler.steps
@@ -78,11 +84,12 @@ def check_config(config: ConfigDict) -> None:
 
 
 def check_data(config: ConfigDict, splits: Splits) -> None:
+    least = 2 if config.flow.pretrained else config.flow.batch_size
     _require(
-        len(splits.train) >= config.flow.batch_size and len(splits.test) >= 2,
+        len(splits.train) >= least and len(splits.test) >= 2,
         f"{config.data.source} gives {len(splits.train)} training and {len(splits.test)} test "
-        f"examples, but a run needs a batch of {config.flow.batch_size} and 2. "
-        "Lower flow.batch_size, or add data.",
+        f"examples, but a run needs {least} and 2. "
+        + ("Add data." if config.flow.pretrained else "Lower flow.batch_size, or add data."),
     )
     _require(
         len(splits.validation) >= 2 or not (config.correctors and config.schedule.max_corrections),
@@ -90,14 +97,33 @@ def check_data(config: ConfigDict, splits: Splits) -> None:
         "or set schedule.max_corrections=0.",
     )
     if len(splits.train.example_shape) != 3:
-        for_images = {
-            f"{n}.net.kind": config[n].net.kind == "unet" for n in ("flow", *config.correctors)
-        }
+        for_images = {f"{n}.net.kind": config[n].net.kind == "unet" for n in _trained(config)}
         for_images |= {key: config[key] for key in ("data.flip", "classifier.clip_final")}
         for key, used in for_images.items():
             _require(
                 not used, f"{key}={config[key]} is for images, but the data is rows of numbers."
             )
+
+
+def check_flow(config: ConfigDict, splits: Splits, frozen: Frozen) -> None:
+    shape = splits.train.example_shape
+    wanted: tuple[int | None, ...]
+    if frozen.units:
+        wanted = frozen.units.shape
+    elif isinstance(frozen.flow, OwnFlow):
+        frozen.flow.probe(wanted := shape)
+    else:
+        wanted = frozen.flow.shape
+    _require(
+        len(wanted) == len(shape)
+        and all(w in (s, None) for w, s in zip(wanted, shape, strict=True)),
+        f"{config.flow.pretrained} makes examples of shape {str(wanted).replace('None', 'any')}, "
+        f"but {config.data.source} has {shape}. Give the data that it was trained on.",
+    )
+
+
+def _trained(config: ConfigDict) -> tuple[str, ...]:
+    return config.correctors if config.flow.pretrained else ("flow", *config.correctors)
 
 
 def _check_network(name: str, section: ConfigDict) -> None:

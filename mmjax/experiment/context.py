@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from mmjax.data.splits import Splits
 from mmjax.data.units import Units
+from mmjax.experiment.features import Features
 from mmjax.fields import Field
 from mmjax.randomness import derive_seed
 
@@ -18,13 +19,15 @@ class Context:
     workdir: Path
     splits: Splits
     units: Units
+    features: Features
 
     def seed(self, purpose: str) -> int:
         return derive_seed(self.config.seed, purpose)
 
 
 class Trained(NamedTuple):
-    """A velocity or a corrector, and the folder of the stage that trained it."""
+    """A velocity or a corrector, the folder of its stage, and what results call it."""
 
     field: Field
     folder: Path
+    kind: str

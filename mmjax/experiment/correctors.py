@@ -18,7 +18,7 @@ from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.marginals import marginal_inputs, marginals
 from mmjax.experiment.networks import build_net, build_recipe, training_inputs
 from mmjax.experiment.workdir import stage
-from mmjax.fields import Field
+from mmjax.fields import Field, field_arguments
 from mmjax.fitting.marginals import MarginalBatches
 from mmjax.fitting.training import Loss, steps_done, train
 from mmjax.nets.classifier import Classifier
@@ -91,7 +91,7 @@ def fit_corrector(run: Context, flow: Trained, name: str) -> Trained:
     times = np.asarray(grid)[list(steps)]
     weights = train(
         design.net,
-        run.units.shape,
+        field_arguments(run.units.shape),
         _precise(partial(design.loss, **design.settings)),
         MarginalBatches(stores, times, run.seed(f"{name} data")),
         build_recipe(section),
@@ -99,4 +99,4 @@ def fit_corrector(run: Context, flow: Trained, name: str) -> Trained:
         directory=folder,
         name=name,
     )
-    return Trained(design.with_weights(weights), folder)
+    return Trained(design.with_weights(weights), folder, name)

@@ -1,7 +1,7 @@
 """The evaluation stage: one row a sampler, each corrected one beside its best plain rival."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,7 +12,7 @@ from mmjax.data.dataset import Dataset, Subset
 from mmjax.experiment.candidates import Candidate, base_candidate, plain_rivals
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.correctors import design_of
-from mmjax.experiment.judge import Judge
+from mmjax.experiment.judge import Judge, find_copies
 from mmjax.experiment.schedules import Schedules
 from mmjax.experiment.workdir import stage
 from mmjax.fitting.bulk import DivergenceError, draw_examples, sample_batches
@@ -32,8 +32,7 @@ def evaluate(
         reference, real = real, reference
     reference = reference.at_most(settings.reference_count or len(reference))
     real = real.at_most(settings.count)
-    judge = Judge(reference, run.units)
-    bench = _Bench(run, flow, correctors, judge, reference.digest())
+    bench = _Bench(run, flow, correctors, Judge(reference, run.features))
 
     base = base_candidate(config)
     names = {base._replace(plan=p): f"{base.plain_name}+{n}" for n, p in schedules.plans.items()}
@@ -56,21 +55,21 @@ def evaluate(
     return {
         "rows": rows,
         "chosen": names.get(schedules.chosen, schedules.chosen.plain_name),
-        "real": {"count": len(real), "metrics": judge.metrics(real)},
+        "real": {"count": len(real), "metrics": bench.real_metrics(real)},
         "reference": {"split": settings.reference, "count": len(reference)},
+        "protocol": run.features.protocol,
         "diverged": diverged,
     }
 
 
 @dataclass(frozen=True)
 class _Bench:
-    """Draws and measures samplers on the same noise. Each row is a stage of its own."""
+    """Draws and measures samplers on the same noise. Each of the two is a stage for each row."""
 
     run: Context
     flow: Trained
     correctors: Mapping[str, Trained]
     judge: Judge
-    reference_digest: str
 
     def row(self, name: str, candidate: Candidate) -> Row:
         run, plan = self.run, candidate.plan
@@ -78,24 +77,41 @@ class _Bench:
             "flow": self.flow.folder.name,
             "correctors": [self.correctors[entry.corrector].folder.name for entry in plan],
             "count": run.config.evaluation.count,
-            "reference": self.reference_digest,
         }
         folder = stage(run.workdir, "samples", inputs, announce=False)
         record, samples = folder / "measures.json", folder / "samples.npz"
         if not (record.exists() and samples.exists()):
-            write_record(record, self._measure(name, candidate, samples))
+            write_record(record, self._draw(name, candidate, samples))
         return {
             "name": name,
-            "flow": "I-CFM" if run.config.flow.coupling == "independent" else "OT-CFM",
+            "flow": self.flow.kind,
             "solver": candidate.solver,
             "steps": candidate.steps,
             "corrector": plan[0].corrector if plan else None,
             "corrections": [entry._asdict() for entry in plan],
             **read_record(record),
+            "metrics": self._metrics(folder.name, lambda: Subset.whole(Dataset(read_npz(samples)))),
             "samples": samples.relative_to(run.workdir).as_posix(),
         }
 
-    def _measure(self, name: str, candidate: Candidate, path: Path) -> dict[str, Any]:
+    def real_metrics(self, real: Subset) -> dict[str, float]:
+        """Training examples are all copies, so the chance rate of those is the test split's."""
+        test = self.run.splits.test
+        name = [self.flow.folder.name, real.digest(), test.digest()]
+        return self._metrics(name, lambda: real, suspects=test)
+
+    def _metrics(
+        self, name: object, read: Callable[[], Subset], suspects: Subset | None = None
+    ) -> dict[str, float]:
+        run, inputs = self.run, {"examples": name, "protocol": self.judge.protocol}
+        record = stage(run.workdir, "metrics", inputs, announce=False) / "metrics.json"
+        if not record.exists():
+            examples, train, flip = read(), run.splits.train, run.config.data.flip
+            _, nearest = find_copies(suspects or examples, train, run.units, flip)
+            write_record(record, self.judge.metrics(examples) | {"copies": nearest.copies})
+        return read_record(record)
+
+    def _draw(self, name: str, candidate: Candidate, path: Path) -> dict[str, Any]:
         config, units, count = self.run.config, self.run.units, self.run.config.evaluation.count
         fields = {name: corrector.field for name, corrector in self.correctors.items()}
         sampler = candidate.sampler(self.flow.field, units.shape, fields)
@@ -110,5 +126,4 @@ class _Bench:
             "nfe": calls + sum(design_of(config, e.corrector).nfe for e in candidate.plan),
             "cost": round(calls + sampler.correction_cost, 3),
             "seconds": seconds,
-            "metrics": self.judge.metrics(Subset.whole(Dataset(read_npz(path)))),
         }

@@ -1,46 +1,74 @@
-"""Distances from samples to a reference set, on the values that users get."""
+"""How near samples are to a reference set, measured on the values that users get."""
 
-import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-
-import numpy as np
-from jaxtyping import Float
+from typing import Any
 
 from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
-from mmjax.metrics.frechet import Gaussian, fit_gaussian, frechet_distance
-from mmjax.metrics.sliced_wasserstein import (
-    random_directions,
-    sliced_wasserstein,
-    sorted_projections,
-)
+from mmjax.experiment.features import PIXELS, Features, pixel_features
+from mmjax.fitting.progress import progress_bar
+from mmjax.metrics.frechet import Gaussian
+from mmjax.metrics.neighbours import Nearest, nearest
+from mmjax.metrics.statistics import CRITERIA, Statistics, distances, summarise
+from mmjax.storage.cache import cached
+from mmjax.storage.tensors import Tensors
+
+MOST_CHECKED_FOR_COPIES = 2_000
 
 
 class Judge:
-    """Measures quantised images as pixels in [-1, 1], and rows in the flow's own space."""
+    def __init__(self, reference: Subset, features: Features) -> None:
+        self._reference, self._features = reference, features
 
-    def __init__(self, reference: Subset, units: Units) -> None:
-        self._reference, self._units = reference, units
-        self._directions = random_directions(math.prod(units.shape))
+    @cached_property
+    def protocol(self) -> dict[str, Any]:
+        """All that the reference's statistics depend on."""
+        reference = {"count": len(self._reference), "digest": self._reference.digest()}
+        return self._features.protocol | {"reference": reference}
 
-    def fd(self, batches: Iterable[Examples]) -> float:
-        return frechet_distance(fit_gaussian(self._features(batches)), self._gaussian)
+    def score(self, criterion: str, batches: Iterable[Examples], count: int) -> float:
+        samples = summarise(self._features.extract(batches), count)
+        return CRITERIA[criterion](samples, self._statistics)[criterion]
 
     def metrics(self, examples: Subset) -> dict[str, float]:
-        swd = sliced_wasserstein(self._project(examples), self._projections)
-        return {"fd": self.fd(examples.batches()), "swd": swd}
+        found = distances(self._summarise(examples), self._statistics)
+        standard = self._features.is_fid(len(examples), len(self._reference))
+        return found | ({"fid": found["fd"]} if standard else {})
 
     @cached_property
-    def _gaussian(self) -> Gaussian:
-        return fit_gaussian(self._features(self._reference.batches()))
+    def _statistics(self) -> Statistics:
+        if self.protocol["features"] == PIXELS:
+            return self._summarise(self._reference)
 
-    @cached_property
-    def _projections(self) -> Float[np.ndarray, "directions count"]:
-        return self._project(self._reference)
+        def compute() -> Tensors:
+            gaussian, kept = self._summarise(self._reference)
+            return {"gaussian": gaussian._asdict(), "kept": kept}
 
-    def _project(self, examples: Subset) -> Float[np.ndarray, "directions count"]:
-        return sorted_projections(self._features(examples.batches()), self._directions)
+        stored = cached("statistics", self.protocol, compute)
+        return Statistics(Gaussian(**stored["gaussian"]), stored["kept"])
 
-    def _features(self, batches: Iterable[Examples]) -> Iterator[Float[np.ndarray, "batch size"]]:
-        return (self._units.encode(batch).reshape(len(batch), -1) for batch in batches)
+    def _summarise(self, examples: Subset) -> Statistics:
+        def batches() -> Iterator[Examples]:
+            for batch in examples.batches():
+                yield batch
+                bar.update(len(batch))
+
+        with progress_bar("features", "examples", len(examples)) as bar:
+            return summarise(self._features.extract(batches()), len(examples))
+
+
+def find_copies(
+    samples: Subset, train: Subset, units: Units, flip: bool = False
+) -> tuple[Examples, Nearest]:
+    """Returns some of the samples, and their nearest training examples in the flow's space.
+
+    With `flip`, the mirrored examples are searched too, and are numbered after the others.
+    """
+
+    def examples() -> Iterator[Examples]:
+        yield from train.batches()
+        yield from (batch[:, :, ::-1] for batch in (train.batches() if flip else ()))
+
+    checked, pixels = samples.at_most(MOST_CHECKED_FOR_COPIES)[:], pixel_features(units)
+    return checked, nearest(next(pixels.extract([checked])), pixels.extract(examples()))

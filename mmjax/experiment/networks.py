@@ -6,10 +6,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mmjax.fitting.training import Recipe
+from mmjax.nets import NETS
 from mmjax.nets.mlp import MLP
 from mmjax.nets.unet import UNet
-
-NETS: dict[str, type[MLP] | type[UNet]] = {"mlp": MLP, "unet": UNet}
 
 
 def build_net(section: ConfigDict) -> MLP | UNet:

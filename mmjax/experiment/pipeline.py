@@ -9,12 +9,14 @@ from ml_collections import ConfigDict
 from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
-from mmjax.experiment.checks import check_config, check_data
+from mmjax.experiment.checks import check_config, check_data, check_flow
 from mmjax.experiment.config.loading import complete, load_config
 from mmjax.experiment.context import Context
 from mmjax.experiment.correctors import fit_corrector
 from mmjax.experiment.evaluation import evaluate
-from mmjax.experiment.flow import fit_flow
+from mmjax.experiment.features import load_features
+from mmjax.experiment.flow import fit_flow, import_flow
+from mmjax.experiment.frozen import find_flow
 from mmjax.experiment.report.page import render_report
 from mmjax.experiment.schedules import choose_schedules
 from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, claim, stage
@@ -29,11 +31,21 @@ def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
     source = read_source(config.data.source, config.data.image_size)
     splits = split_source(source, config.data.validation_fraction)
     check_data(config, splits)
-    context = Context(config, workdir, splits, Units.fit(splits.train, config.data.standardise))
+    frozen = None
+    if config.flow.pretrained:
+        frozen = find_flow(config.flow.pretrained, **config.pretrained)
+        check_flow(config, splits, frozen)
+    # Rows are standardised only for a flow that was trained on them so.
+    standardise = config.data.standardise and not frozen
+    units = (frozen and frozen.units) or Units.fit(splits.train, standardise)
+    features = load_features(
+        config.evaluation.features, config.evaluation.feature_weights, splits.train, units
+    )
+    context = Context(config, workdir, splits, units, features)
 
     with claim(workdir):
         write_record(workdir / CONFIG, {"config": config.to_dict()})
-        flow = fit_flow(context)
+        flow = import_flow(context, frozen.flow) if frozen else fit_flow(context)
         correctors = {name: fit_corrector(context, flow, name) for name in config.correctors}
         schedules = choose_schedules(context, flow, correctors)
         trained = {"flow": flow} | correctors
@@ -43,7 +55,7 @@ def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
             "units": asdict(context.units),
             "config": config.to_dict(),
         }
-        page = render_report(results, workdir, splits.train.at_most(2_000)[:])
+        page = render_report(results, workdir, splits.train)
         # The stage keeps these results when a run with other settings replaces the top ones.
         inputs = {key: results[key] for key in ("config", "networks", "real", "tuning")}
         for folder in (stage(workdir, "results", inputs, announce=False), workdir):

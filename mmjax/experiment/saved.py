@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-from jax.tree_util import Partial
 from ml_collections import ConfigDict
 
 from mmjax.data.units import Units
@@ -12,13 +11,13 @@ from mmjax.errors import UserError, look_up
 from mmjax.experiment.candidates import Candidate
 from mmjax.experiment.config.loading import complete
 from mmjax.experiment.correctors import design_of
-from mmjax.experiment.networks import build_net
-from mmjax.experiment.workdir import RESULTS
+from mmjax.experiment.frozen import flow_of_run
+from mmjax.experiment.workdir import finished_results
+from mmjax.fields import field_arguments
 from mmjax.fitting.bulk import draw_examples
 from mmjax.fitting.training import trained_weights
 from mmjax.fitting.trials import Entry
 from mmjax.sampling.sampler import Sampler
-from mmjax.storage.files import read_record
 from mmjax.storage.samples import write_csv, write_npz, write_pngs
 
 
@@ -65,26 +64,15 @@ def generate(
 
 
 def _open(workdir: Path, name: str | None) -> _Saved:
-    if not (workdir / RESULTS).is_file():
-        raise UserError(
-            f"{workdir} holds no finished run. Check the path, or finish the run with "
-            f"`mmjax run --workdir={workdir}`."
-        )
-    results = read_record(workdir / RESULTS)
-    config = complete(results["config"])
-    units = Units(**{key: tuple(value) for key, value in results["units"].items()})
+    results = finished_results(workdir)
+    config, units = complete(results["config"]), Units.from_record(results["units"])
     row = look_up({row["name"]: row for row in results["rows"]}, name or results["chosen"], "row")
-    folders = {name: workdir / "stages" / folder for name, folder in results["networks"].items()}
+    velocity = flow_of_run(workdir, results).flow.velocity()
 
-    net = build_net(config.flow)
-    velocity = Partial(net.apply, trained_weights(net, units.shape, folders["flow"]))
-    plan = tuple(Entry(**entry) for entry in row["corrections"])
-    designs = {entry.corrector: design_of(config, entry.corrector) for entry in plan}
-    correctors = {
-        name: design.with_weights(trained_weights(design.net, units.shape, folders[name]))
-        for name, design in designs.items()
-    }
-    sampler = Candidate(row["solver"], row["steps"], plan).sampler(
-        velocity, units.shape, correctors
-    )
-    return _Saved(row["name"], sampler, units, config)
+    plan, correctors = tuple(Entry(**entry) for entry in row["corrections"]), {}
+    for kind in {entry.corrector for entry in plan}:
+        design, folder = design_of(config, kind), workdir / "stages" / results["networks"][kind]
+        weights = trained_weights(design.net, field_arguments(units.shape), folder)
+        correctors[kind] = design.with_weights(weights)
+    candidate = Candidate(row["solver"], row["steps"], plan)
+    return _Saved(row["name"], candidate.sampler(velocity, units.shape, correctors), units, config)

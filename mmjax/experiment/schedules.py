@@ -31,13 +31,15 @@ def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Train
     if not (correctors and settings.max_corrections):
         return Schedules(plans, base._replace(plan=[(), *plans.values()][-1]), None)
 
+    judge = Judge(run.splits.validation, run.features)
+    shape, count = run.units.shape, settings.count
     inputs = {
         "correctors": {name: corrector.folder.name for name, corrector in correctors.items()},
-        "validation": run.splits.validation.digest(),
-        "count": settings.count,
+        "validation": judge.protocol,
+        "count": count,
+        "metric": settings.metric,
     }
     folder = stage(run.workdir, "tuning", inputs)
-    judge, shape = Judge(run.splits.validation, run.units), run.units.shape
     fields = {name: corrector.field for name, corrector in correctors.items()}
 
     @cache
@@ -45,9 +47,9 @@ def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Train
         return Trials(
             plain.sampler(flow.field, shape),
             fields,
-            lambda batches: judge.fd(map(run.units.decode, batches)),
+            lambda batches: judge.score(settings.metric, map(run.units.decode, batches), count),
             key=jax.random.key(run.seed("tuning")),
-            count=settings.count,
+            count=count,
             batch_size=config.batch_size,
             path=folder / f"{plain.plain_name}.trials.json",
             on_trial=bar.update,
@@ -63,7 +65,8 @@ def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Train
         unhelpful = []
         for name in correctors:
             steps = corrected_steps(config, name)
-            tuned = list(tune(trials(base), name, steps, settings.betas, settings.max_corrections))
+            search = settings.betas, settings.max_corrections, settings.negative_alphas
+            tuned = list(tune(trials(base), name, steps, *search))
             plans |= {f"{name}_{len(plan)}": plan for plan in tuned}
             unhelpful += [] if tuned else [name]
         best = min((base._replace(plan=plan) for plan in [(), *plans.values()]), key=score)
@@ -74,8 +77,9 @@ def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Train
     tuning = {
         "trials": trials(base).path.relative_to(run.workdir).as_posix(),
         "examples": len(run.splits.validation),
-        "plain_fd": score(base),
-        "chosen_fd": score(chosen),
+        "metric": settings.metric,
+        "plain_score": score(base),
+        "chosen_score": score(chosen),
         "unhelpful": unhelpful,
     }
     return Schedules(plans, chosen, tuning)

@@ -4,7 +4,6 @@ A stage's folder is named by a hash of everything that the stage depends on. So 
 exactly when that is unchanged, and a changed setting leaves the earlier work where it is.
 """
 
-import hashlib
 import json
 import logging
 from collections.abc import Iterator
@@ -17,9 +16,11 @@ from ml_collections import ConfigDict
 
 from mmjax.errors import UserError
 from mmjax.experiment.config.loading import complete, flatten
-from mmjax.storage.files import check_format, read_record, write_record
+from mmjax.storage.files import check_format, name_for, read_record, write_record
 
 CONFIG, RESULTS, REPORT = "config.json", "results.json", "report.html"
+# In the stage of a flow that the run did not train.
+IMPORTED = "flow.safetensors"
 
 _log = logging.getLogger(__name__)
 
@@ -54,26 +55,43 @@ def stored_config(workdir: Path) -> ConfigDict:
     return complete(read_record(workdir / CONFIG)["config"])
 
 
+def finished_results(workdir: Path) -> dict[str, Any]:
+    if not (workdir / RESULTS).is_file():
+        raise UserError(
+            f"{workdir} holds no finished run. Check the path, or finish the run with "
+            f"`mmjax run --workdir={workdir}`."
+        )
+    return read_record(workdir / RESULTS)
+
+
 def stage(workdir: Path, kind: str, inputs: dict[str, Any], *, announce: bool = True) -> Path:
     """Returns the folder of the stage of this `kind` that depends on exactly `inputs`."""
-    text = json.dumps(inputs, sort_keys=True)
-    folder = workdir / "stages" / f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+    folder = workdir / "stages" / f"{kind}-{name_for(inputs)}"
     record = folder / "inputs.json"
     if record.exists():
         read_record(record)
         status = "continuing from earlier work in"
     else:
-        status = f"{_changes(folder, kind, json.loads(text))}starting in"
+        status = f"{_changes(workdir, kind, json.loads(json.dumps(inputs)))}starting in"
         write_record(record, {"inputs": inputs})
     if announce:
         _log.info("%s: %s %s", kind, status, folder)
     return folder
 
 
-def _changes(folder: Path, kind: str, inputs: dict[str, Any]) -> str:
-    earlier = list(folder.parent.glob(f"{kind}-*/inputs.json"))
-    if not earlier:
+def stage_inputs(folder: Path) -> dict[str, Any]:
+    return read_record(folder / "inputs.json")["inputs"]
+
+
+def earlier_inputs(workdir: Path, kind: str) -> list[dict[str, Any]]:
+    """Returns the inputs of every stage of this `kind`, the newest last."""
+    records = sorted(workdir.glob(f"stages/{kind}-*/inputs.json"), key=lambda p: p.stat().st_mtime)
+    return [stage_inputs(record.parent) for record in records]
+
+
+def _changes(workdir: Path, kind: str, inputs: dict[str, Any]) -> str:
+    if not (earlier := earlier_inputs(workdir, kind)):
         return ""
-    before = dict(flatten(read_record(max(earlier, key=lambda p: p.stat().st_mtime))["inputs"]))
+    before = dict(flatten(earlier[-1]))
     changed = [key for key, value in flatten(inputs) if before.get(key) != value]
     return f"differs from earlier work in {', '.join(changed)}, so "

@@ -15,7 +15,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from threadpoolctl import threadpool_limits
 
 from mmjax.errors import UserError
-from mmjax.fields import Scalar
+from mmjax.fields import Arguments, Scalar
 from mmjax.fitting.devices import on_every_device, split_over_devices
 from mmjax.fitting.progress import progress_bar
 from mmjax.fitting.training_log import TrainingLog
@@ -61,7 +61,7 @@ class State(NamedTuple):
 
 def train(
     network: nn.Module,
-    shape: tuple[int, ...],
+    example: Arguments,
     loss: Loss,
     batches: Batches,
     recipe: Recipe,
@@ -71,20 +71,21 @@ def train(
     name: str,
     preview: Callable[[PyTree], np.ndarray] | None = None,
 ) -> PyTree:
-    """Trains on examples of `shape`, or resumes from `directory`, and returns the EMA weights.
+    """Trains a network that takes arguments like `example`, and returns the EMA weights.
 
-    Each step depends only on the seed and its number, so a resumed run equals an unbroken one.
+    It resumes from `directory`. Each step depends only on the seed and its number, so a resumed
+    run equals an unbroken one.
     `preview(ema)` makes a picture for TensorBoard at each checkpoint.
     """
     init_key, key = jax.random.split(jax.random.key(seed))
-    initialise = partial(_initialise, network, shape, recipe, init_key)
+    initialise = partial(_initialise, network, example, recipe, init_key)
     update = jax.jit(partial(_update, network, loss, recipe), donate_argnums=0)
     everywhere, split, size = on_every_device(), split_over_devices(), recipe.batch_size
 
     with open_checkpoints(directory / "checkpoints") as checkpoints:
         done = saved = checkpoints.step
         if done == recipe.train_steps:
-            return trained_weights(network, shape, directory)
+            return trained_weights(network, example, directory)
         if done:
             state = State(**checkpoints.restore(jax.eval_shape(initialise)._asdict(), everywhere))
         else:
@@ -120,21 +121,15 @@ def steps_done(directory: Path) -> int:
         return checkpoints.step
 
 
-def trained_weights(network: nn.Module, shape: tuple[int, ...], directory: Path) -> PyTree:
+def trained_weights(network: nn.Module, example: Arguments, directory: Path) -> PyTree:
     """Returns the EMA weights of the newest checkpoint that `train` left in `directory`."""
-    like = jax.eval_shape(partial(_initial_weights, network, shape), jax.random.key(0))
+    like = jax.eval_shape(network.init, jax.random.key(0), *example)
     with open_checkpoints(directory / "checkpoints", read_only=True) as checkpoints:
         return checkpoints.restore({"ema": like}, on_every_device())["ema"]
 
 
-def _initial_weights(network: nn.Module, shape: tuple[int, ...], key: PRNGKeyArray) -> PyTree:
-    return network.init(key, jnp.zeros(()), jnp.zeros((1, *shape)))
-
-
-def _initialise(
-    network: nn.Module, shape: tuple[int, ...], recipe: Recipe, key: PRNGKeyArray
-) -> State:
-    weights = _initial_weights(network, shape, key)
+def _initialise(network: nn.Module, example: Arguments, recipe: Recipe, key: PRNGKeyArray) -> State:
+    weights = network.init(key, *example)
     return State(weights, weights, recipe.optimizer().init(weights))
 
 

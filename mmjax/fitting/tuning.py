@@ -14,7 +14,12 @@ _MIN_GAIN = 0.002
 
 
 def tune(
-    trials: Trials, corrector: str, steps: Sequence[int], betas: Sequence[float], most: int
+    trials: Trials,
+    corrector: str,
+    steps: Sequence[int],
+    betas: Sequence[float],
+    most: int,
+    negative_alphas: bool = False,
 ) -> Iterator[Plan]:
     """Yields the best plan found with 1, 2, ... corrections, while each beats the one before.
 
@@ -22,18 +27,18 @@ def tune(
     """
     plan: Plan = ()
     for _ in range(most):
-        longer = [_extend(trials, plan, corrector, step) for step in steps]
+        longer = [_extend(trials, plan, corrector, step, negative_alphas) for step in steps]
         best = _add_noise(trials, min(longer, key=trials.score), betas)
         if trials.score(best) >= trials.score(plan):
             return
         for index in reversed(range(len(best))):
             best = _climb(trials, best, index, factor=2**0.5)
-        if trials.score(best) >= (1 - _MIN_GAIN) * trials.score(plan):
+        if trials.score(best) >= trials.score(plan) - _MIN_GAIN * abs(trials.score(plan)):
             return
         yield (plan := best)
 
 
-def _extend(trials: Trials, plan: Plan, corrector: str, step: int) -> Plan:
+def _extend(trials: Trials, plan: Plan, corrector: str, step: int, either_sign: bool) -> Plan:
     if same_step := [entry for entry in plan if entry.step == step]:
         alpha = same_step[-1].alpha / 2
     else:
@@ -43,7 +48,9 @@ def _extend(trials: Trials, plan: Plan, corrector: str, step: int) -> Plan:
     none, half, full = (trials.score(candidate, step) for candidate in (plan, halved, first))
     # Where the parabola through these rises from alpha = 0, no smaller alpha will help.
     if none <= half <= full < math.inf and 4 * half >= 3 * none + full:
-        return halved
+        if not either_sign:
+            return halved
+        first = _scaled(first, len(plan), -1)
     return _climb(trials, first, len(plan), factor=2)
 
 

@@ -1,7 +1,5 @@
 """The sliced 2-Wasserstein distance, which sees more of a distribution than two moments."""
 
-from collections.abc import Iterable
-
 import numpy as np
 from jaxtyping import Float
 
@@ -13,10 +11,9 @@ def random_directions(features: int, count: int = 256) -> Float[np.ndarray, "cou
 
 
 def sorted_projections(
-    batches: Iterable[Float[np.ndarray, "batch features"]],
-    directions: Float[np.ndarray, "count features"],
+    rows: Float[np.ndarray, "samples features"], directions: Float[np.ndarray, "count features"]
 ) -> Float[np.ndarray, "count samples"]:
-    return np.sort(np.concatenate([directions @ batch.T for batch in batches], axis=1))
+    return np.sort(directions @ rows.T)
 
 
 def sliced_wasserstein(a: Float[np.ndarray, "count n"], b: Float[np.ndarray, "count m"]) -> float:

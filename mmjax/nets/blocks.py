@@ -1,5 +1,6 @@
-"""The blocks of a guided-diffusion UNet, with the arithmetic of torchcfm's."""
+"""The blocks of a diffusion UNet, with the arithmetic of torchcfm's and diffusers'."""
 
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import flax.linen as nn
@@ -18,26 +19,35 @@ def sinusoids(t: Float[Array, "*batch"], size: int, slowest: float = 1e-4) -> Em
     return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
 
 
-def conv(channels: int, name: str, *, stride: int = 1, zero: bool = False) -> nn.Conv:
-    """A 3x3 convolution, padded by one on both sides whatever the stride."""
+def conv(
+    channels: int, name: str, *, stride: int = 1, pad_before: int = 1, zero: bool = False
+) -> nn.Conv:
+    """A 3x3 convolution, padded by one at the bottom and right whatever the stride."""
     init = nn.initializers.zeros if zero else nn.initializers.lecun_normal()
-    return nn.Conv(channels, (3, 3), stride, padding=1, kernel_init=init, name=name)
+    return nn.Conv(channels, (3, 3), stride, [(pad_before, 1)] * 2, kernel_init=init, name=name)
 
 
-def normalise(h: Maps, groups: int, name: str) -> Maps:
-    return nn.GroupNorm(groups, epsilon=1e-5, name=name)(h)
+@dataclass(frozen=True)
+class Norm:
+    """The group normalisation that all blocks of a network share."""
+
+    groups: int
+    epsilon: float
+
+    def __call__(self, h: Maps, name: str) -> Maps:
+        return nn.GroupNorm(self.groups, epsilon=self.epsilon, name=name)(h)
 
 
 class ResidualBlock(nn.Module):
     channels: int
-    groups: int
+    normalise: Norm
     dropout: float
 
     @nn.compact
     def __call__(self, x: Maps, time: Embedding) -> Maps:
-        h = conv(self.channels, "conv_in")(nn.silu(normalise(x, self.groups, "norm_in")))
+        h = conv(self.channels, "conv_in")(nn.silu(self.normalise(x, "norm_in")))
         h += nn.Dense(self.channels, name="time")(nn.silu(time))[:, None, None]
-        h = nn.silu(normalise(h, self.groups, "norm_out"))
+        h = nn.silu(self.normalise(h, "norm_out"))
         h = nn.Dropout(self.dropout)(h, deterministic=not self.has_rng("dropout"))
         h = conv(self.channels, "conv_out", zero=True)(h)
         if x.shape[-1] != self.channels:
@@ -46,16 +56,15 @@ class ResidualBlock(nn.Module):
 
 
 class AttentionBlock(nn.Module):
-    head_channels: int
-    groups: int
+    heads: int
+    normalise: Norm
 
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
         batch, height, width, channels = x.shape
-        heads = channels // self.head_channels
-        qkv = nn.Dense(3 * channels, name="qkv")(normalise(x, self.groups, "norm"))
+        qkv = nn.Dense(3 * channels, name="qkv")(self.normalise(x, "norm"))
         # Each head's query, key and value lie together: the order of the released checkpoints.
-        qkv = qkv.reshape(batch, height * width, heads, 3, self.head_channels)
+        qkv = qkv.reshape(batch, height * width, self.heads, 3, channels // self.heads)
         query, key, value = jnp.unstack(qkv, axis=3)
         h = nn.dot_product_attention(query, key, value).reshape(x.shape)
         return x + nn.Dense(channels, kernel_init=nn.initializers.zeros, name="out")(h)

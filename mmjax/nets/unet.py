@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from einops import rearrange, repeat
 from jaxtyping import Array, Float
 
-from mmjax.nets.blocks import AttentionBlock, Maps, ResidualBlock, conv, normalise, sinusoids
+from mmjax.nets.blocks import AttentionBlock, Maps, Norm, ResidualBlock, conv, sinusoids
 
 
 class UNet(nn.Module):
@@ -23,17 +23,25 @@ class UNet(nn.Module):
         fold: Side of the pixel squares that are folded into channels first. A CPU runs few
             channels at full resolution slowly, so 2 suits small models.
         time_scale: Multiplies t before its embedding. torchcfm's checkpoints have 1.
+        heads: A number of attention heads for all levels, in place of `head_channels`.
+        norm_epsilon: Added to a group's variance.
+        slowest_frequency: The low end of the time embedding.
+        downsample_padding: Zeros at the top and left of a downsampling convolution.
     """
 
     width: int = 128
     depth: int = 2
-    multipliers: tuple[int, ...] = (1, 2, 2, 2)
+    multipliers: tuple[float, ...] = (1, 2, 2, 2)
     attention_levels: tuple[int, ...] = (1,)
     head_channels: int = 64
     groups: int = 32
     dropout: float = 0.1
     fold: int = 1
     time_scale: float = 1.0
+    heads: int = 0
+    norm_epsilon: float = 1e-5
+    slowest_frequency: float = 1e-4
+    downsample_padding: int = 1
 
     @nn.compact
     def __call__(self, t: Float[Array, "*batch"], x: Maps) -> Maps:
@@ -45,26 +53,29 @@ class UNet(nn.Module):
     @nn.compact
     def features(self, t: Float[Array, "*batch"], x: Maps) -> Maps:
         """Returns the activations that the last layer reads."""
-        time = sinusoids(t * self.time_scale, self.width)
+        time = sinusoids(t * self.time_scale, self.width, self.slowest_frequency)
         time = nn.Dense(4 * self.width, name="time_in")(time)
         time = nn.Dense(4 * self.width, name="time_out")(nn.silu(time))
+        normalise = Norm(self.groups, self.norm_epsilon)
+        channels = [round(self.width * multiplier) for multiplier in self.multipliers]
 
         def block(h: Maps, level: int, name: str, attend: bool) -> Maps:
-            channels = self.width * self.multipliers[level]
-            h = ResidualBlock(channels, self.groups, self.dropout, name=name)(h, time)
+            h = ResidualBlock(channels[level], normalise, self.dropout, name=name)(h, time)
             if attend:
-                h = AttentionBlock(self.head_channels, self.groups, name=f"{name}_attention")(h)
+                heads = self.heads or channels[level] // self.head_channels
+                h = AttentionBlock(heads, normalise, name=f"{name}_attention")(h)
             return h
 
         levels = range(len(self.multipliers))
-        h = conv(self.width * self.multipliers[0], "conv_in")(self._folded(x))
+        h = conv(channels[0], "conv_in")(self._folded(x))
         skips = [h]
         for level in levels:
             for index in range(self.depth):
                 h = block(h, level, f"down_{level}_{index}", level in self.attention_levels)
                 skips.append(h)
             if level != levels[-1]:
-                h = conv(h.shape[-1], f"downsample_{level}", stride=2)(h)
+                name, padding = f"downsample_{level}", self.downsample_padding
+                h = conv(channels[level], name, stride=2, pad_before=padding)(h)
                 skips.append(h)
 
         h = block(h, levels[-1], "middle_0", attend=True)
@@ -77,8 +88,8 @@ class UNet(nn.Module):
             if level != 0:
                 _, height, width, _ = skips[-1].shape
                 h = repeat(h, "b h w c -> b (h 2) (w 2) c")[:, :height, :width]
-                h = conv(h.shape[-1], f"upsample_{level}")(h)
-        return nn.silu(normalise(h, self.groups, "norm_out"))
+                h = conv(channels[level], f"upsample_{level}")(h)
+        return nn.silu(normalise(h, "norm_out"))
 
     def _folded(self, x: Maps) -> Maps:
         _, height, width, _ = x.shape

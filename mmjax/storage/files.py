@@ -1,5 +1,6 @@
 """Files that are whole or absent, and records that carry a format version."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -28,15 +29,22 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION} | record, indent=2, allow_nan=False)
     with atomic_write(path) as file:
-        file.write(f"{text}\n".encode())
+        file.write(f"{encode_record(record)}\n".encode())
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """Reads what `write_record` wrote, and refuses what a newer mmjax did."""
+    return decode_record(path.read_bytes(), path)
+
+
+def encode_record(record: dict[str, Any]) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION} | record, indent=2, allow_nan=False)
+
+
+def decode_record(text: str | bytes, path: Path) -> dict[str, Any]:
+    """Reads what `encode_record` made, and refuses what a newer mmjax did."""
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(text)
         version = record["format_version"]
     except (ValueError, KeyError, TypeError):
         raise UserError(
@@ -58,3 +66,13 @@ def check_format(directory: Path) -> None:
         read_record(path)
     else:
         write_record(path, {})
+
+
+def name_for(inputs: dict[str, Any]) -> str:
+    """Returns a name that changes whenever `inputs` do."""
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

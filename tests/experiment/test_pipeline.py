@@ -12,6 +12,7 @@ from mmjax import UserError
 from mmjax.data.dataset import Subset
 from mmjax.data.units import Units
 from mmjax.experiment.candidates import plain_rivals
+from mmjax.experiment.features import pixel_features
 from mmjax.experiment.judge import Judge
 from mmjax.experiment.workdir import claim
 from mmjax.randomness import derive_seed
@@ -97,7 +98,7 @@ def test_a_second_run_does_no_work_even_without_marginals_or_with_unused_setting
 def test_a_changed_setting_redoes_what_depends_on_it_and_destroys_nothing(workdir):
     config, before = tiny_config(), results_of(workdir)
     config.score.sigma *= 2
-    assert kinds_added(workdir, config) == {"score", "tuning", "samples"}
+    assert kinds_added(workdir, config) == {"score", "tuning", "samples", "metrics"}
     assert before in [results_of(folder) for folder in workdir.glob("stages/results-*")]
 
 
@@ -123,11 +124,12 @@ def test_tuning_never_sees_the_test_split_and_changed_data_is_noticed(tmp_path):
 def test_tuning_uses_other_noise_than_the_reported_rows(finished):
     validation = Subset.whole(mmjax.load_data("moons", "validation"))
     results = results_of(finished)
-    judge = Judge(validation, Units(**results["units"]))
+    judge = Judge(validation, pixel_features(Units(**results["units"])))
     plain = mmjax.load(finished, row="eulerx10")
     tuning_samples = np.asarray(plain(jax.random.key(derive_seed(0, "tuning")), 256))
     reported_samples = np.load(finished / results["rows"][0]["samples"])["samples"]
-    assert judge.fd([tuning_samples]) == pytest.approx(results["tuning"]["plain_fd"], rel=1e-3)
+    expected = judge.score("fd", [tuning_samples], 256)
+    assert results["tuning"]["plain_score"] == pytest.approx(expected, rel=1e-3)
     assert not np.isin(reported_samples, tuning_samples).any()
 
 
@@ -138,7 +140,7 @@ def test_a_plain_solver_is_chosen_where_it_beats_every_correction(tmp_path):
     config.schedule.presets, config.evaluation.solvers = (), ("midpoint",)
     results = mmjax.run(config, tmp_path)
     assert results["chosen"] == "midpointx1"
-    assert results["tuning"]["chosen_fd"] < results["tuning"]["plain_fd"] / 2
+    assert results["tuning"]["chosen_score"] < results["tuning"]["plain_score"] / 2
     assert mmjax.load(tmp_path).solver == "midpoint"
 
 
@@ -176,7 +178,7 @@ def test_one_channel_24x40_images_run_from_a_folder_to_a_report_and_back(tmp_pat
     page = (tmp_path / "run/report.html").read_text()
     assert "&lt;b&gt;&amp;photos" in page
     assert "<b>" not in page
-    assert page.count("src=") == page.count('src="data:image/png') == 8
+    assert page.count("src=") == page.count('src="data:image/png') == 9
 
     for out in ("pngs", "samples.npz"):
         mmjax.generate(tmp_path / "run", tmp_path / out, count=12)

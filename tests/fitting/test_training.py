@@ -8,6 +8,7 @@ import pytest
 
 from mmjax import UserError
 from mmjax.data.batches import shuffled
+from mmjax.fields import field_arguments
 from mmjax.fitting.training import Recipe, train
 from mmjax.fitting.training_log import read_history
 from mmjax.storage.checkpoints import open_checkpoints
@@ -35,7 +36,9 @@ def batches(start, stop):
 
 def fit(directory, batches=batches, recipe=RECIPE, dropout=0.3, **options):
     options |= {"seed": 0, "directory": directory, "name": "flow"}
-    return train(Constant(dropout), (2,), loss, batches, recipe, **options)["params"]["value"]
+    return train(Constant(dropout), field_arguments((2,)), loss, batches, recipe, **options)[
+        "params"
+    ]["value"]
 
 
 def test_five_steps_and_five_more_equal_ten(tmp_path):

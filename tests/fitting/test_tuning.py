@@ -37,6 +37,12 @@ def test_no_correction_wins_over_a_harmful_or_idle_one(tmp_path, shift):
     assert list(tune(useless, "h", range(4), (0.1,), most=3)) == []
 
 
+def test_a_harmful_corrector_is_turned_round_if_negative_alphas_are_allowed(tmp_path):
+    harmful = trials(tmp_path, lambda t, x: 0 * x - 1)
+    ((entry,),) = tune(harmful, "h", [3], (), most=1, negative_alphas=True)
+    assert entry.alpha == pytest.approx(float(STILL(KEY, 1000).mean()) - 0.5, rel=0.2)
+
+
 def test_a_correction_that_helps_only_when_small_is_found(tmp_path):
     target = float(STILL(KEY, 1000).mean()) + 0.004
     ((entry,),) = tune(trials(tmp_path, lambda t, x: 1 + 0 * x, target=target), "h", [3], (), 1)

@@ -59,5 +59,5 @@ def test_statistics_stream():
 def test_the_sliced_distance_matches_pot(n, m, ties):
     a, b, directions = rows(4, n, 3), rows(5, m, 3), random_directions(3, 16)
     a = a.round() if ties else a
-    ours = sliced_wasserstein(*(sorted_projections([x[:3], x[3:]], directions) for x in (a, b)))
+    ours = sliced_wasserstein(*(sorted_projections(x, directions) for x in (a, b)))
     assert ours == pytest.approx(ot.sliced_wasserstein_distance(a, b, projections=directions.T))

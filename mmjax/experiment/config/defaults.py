@@ -1,5 +1,6 @@
 """Every setting, with the default that suits small data on a CPU. See docs/configuration.md."""
 
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -19,7 +20,9 @@ def default_config() -> ConfigDict:
             "standardise": True,
             "validation_fraction": 0.15,
         },
-        "flow": _network(depth=4) | {"coupling": "exact", "sinkhorn_epsilon": 0.01},
+        "flow": _network(depth=4)
+        | {"pretrained": "", "coupling": "exact", "sinkhorn_epsilon": 0.01},
+        "pretrained": {"ema": True, "heads": 0, "head_channels": 0},
         "sampler": {"solver": "midpoint", "steps": 4},
         "marginals": {"backward_count": 0, "forward_count": 0},
         "correctors": ("score", "classifier"),
@@ -33,9 +36,18 @@ def default_config() -> ConfigDict:
             "input_noise": 0.0,
             "clip_final": False,
         },
-        "schedule": {"presets": (), "max_corrections": 3, "betas": (0.03, 0.1), "count": 5_000},
+        "schedule": {
+            "presets": (),
+            "max_corrections": 3,
+            "betas": (0.03, 0.1),
+            "negative_alphas": False,
+            "count": 5_000,
+            "metric": "fd",
+        },
         "evaluation": {
             "count": 10_000,
+            "features": "pixels",
+            "feature_weights": "",
             "reference": "test",
             "reference_count": 0,
             "solvers": ("euler", "midpoint", "heun", "rk4", "rk4_38"),
@@ -84,3 +96,7 @@ def shrink(config: ConfigDict) -> None:
     config.schedule.update(count=128, max_corrections=min(config.schedule.max_corrections, 1))
     config.evaluation.update(count=64, reference_count=1_000, every_step_count=False)
     config.evaluation.update(solvers=("euler", "midpoint"), plain_budgets=())
+    # Nothing is downloaded: a flow that isn't local gives way to a trained one.
+    config.evaluation.update(features="pixels", feature_weights="")
+    flow = config.flow.pretrained
+    config.flow.pretrained = flow if ":" in flow or Path(flow).expanduser().exists() else ""

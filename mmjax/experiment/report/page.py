@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 from matplotlib.figure import Figure
 
-from mmjax.data.dataset import Examples
+from mmjax.data.dataset import Dataset, Examples, Subset
+from mmjax.data.units import Units
+from mmjax.experiment.judge import find_copies
 from mmjax.experiment.report import pictures, plots, table
 from mmjax.fitting.training_log import read_history
 from mmjax.fitting.trials import read_trials
@@ -25,8 +28,8 @@ class _Panel(NamedTuple):
     png_base64: str
 
 
-def render_report(results: dict[str, Any], workdir: Path, real: Examples) -> str:
-    """Returns the page for `results`. `real` is some training data to show beside the samples."""
+def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
+    real = train.at_most(_POINTS_SHOWN)[:]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -37,11 +40,13 @@ def render_report(results: dict[str, Any], workdir: Path, real: Examples) -> str
         results=results,
         title=Path(results["config"]["data"]["source"]).name,
         images=real.ndim == 4,
-        header=table.HEADER,
+        header=table.header(results),
+        distance=table.distance_name(results),
         headline=table.cells(results, headline),
         every_row=table.cells(results, results["rows"]),
         notes=table.notes(results),
         sample_groups=list(_sample_groups(results, workdir, real)),
+        neighbours=[_neighbours(results, workdir, train)] if real.ndim == 4 else [],
         curves=list(_curves(results, workdir)),
         config=json.dumps(results["config"], indent=2, ensure_ascii=False),
     )
@@ -76,15 +81,29 @@ def _sample_groups(
             yield [rival, show(row["name"], after), difference]
 
 
+def _neighbours(results: dict[str, Any], workdir: Path, train: Subset) -> _Panel:
+    (row,) = (row for row in results["rows"] if row["name"] == results["chosen"])
+    samples = Subset.whole(Dataset(read_npz(workdir / row["samples"])))
+    units, flip = Units.from_record(results["units"]), results["config"]["data"]["flip"]
+    checked, nearest = find_copies(samples, train, units, flip)
+    closest = np.argsort(nearest.ratio)[: _IMAGES_SHOWN // 2]
+    mirrored, rows = np.divmod(nearest.index[closest], len(train))
+    originals = np.where(mirrored[:, None, None, None], train[rows][:, :, ::-1], train[rows])
+    pairs = np.stack([checked[closest], originals], axis=1).reshape(-1, *units.shape)
+    caption = f"The likeliest copies of {row['name']}, each left of its nearest training image"
+    return _panel(caption, pictures.mosaic(pairs))
+
+
 def _curves(results: dict[str, Any], workdir: Path) -> Iterator[_Panel]:
     yield _panel("Quality against cost", plots.quality_against_cost(results))
     for name, folder in results["networks"].items():
-        history = read_history(workdir / "stages" / folder)
-        yield _panel(f"Training the {name}", plots.training_curves(history))
+        if history := read_history(workdir / "stages" / folder):
+            yield _panel(f"Training the {name}", plots.training_curves(history))
     if results["tuning"]:
         trials = read_trials(workdir / results["tuning"]["trials"])
         for name in results["config"]["correctors"]:
-            yield _panel(f"Tuning one {name} correction", plots.single_corrections(trials, name))
+            plot = plots.single_corrections(trials, name, results["tuning"]["metric"])
+            yield _panel(f"Tuning one {name} correction", plot)
 
 
 def _panel(caption: str, content: Figure | Examples) -> _Panel:

@@ -39,15 +39,17 @@ def training_curves(history: list[dict[str, float]]) -> Figure:
     return figure
 
 
-def single_corrections(trials: Mapping[Plan, float], corrector: str) -> Figure:
+def single_corrections(trials: Mapping[Plan, float], corrector: str, metric: str) -> Figure:
     """Plots the validation score of one noiseless correction against its alpha, step by step."""
-    figure, axes = _axes("alpha", "Fréchet distance to validation data")
-    by_step: dict[int, list[tuple[float, float]]] = {}
+    figure, axes = _axes("size of alpha", f"{metric.upper()} on validation data")
+    by_step: dict[tuple[int, bool], list[tuple[float, float]]] = {}
     for plan, score in trials.items():
         if len(plan) == 1 and plan[0].corrector == corrector and not plan[0].beta:
-            by_step.setdefault(plan[0].step, []).append((plan[0].alpha, score))
-    for step, points in sorted(by_step.items()):
-        axes.semilogx(*zip(*sorted(points), strict=True), ".-", label=f"step {step}")
+            step, alpha = plan[0].step, plan[0].alpha
+            by_step.setdefault((step, alpha < 0), []).append((abs(alpha), score))
+    for (step, negative), points in sorted(by_step.items()):
+        label = f"step {step}, negative" if negative else f"step {step}"
+        axes.semilogx(*zip(*sorted(points), strict=True), ".-", label=label)
     axes.axhline(trials[()], color="black", linestyle=":", label="no correction")
     _plain_log_ticks(axes.xaxis)
     axes.legend(fontsize="small", ncols=2)

@@ -4,7 +4,18 @@ from typing import Any
 
 from tabulate import tabulate
 
-HEADER = ("Sampler", "NFE", "Cost", "ms/sample", "FD", "SWD", "Best plain", "Its FD", "FD change")
+# A terminal has no room for these.
+_PAGE_ONLY = ("ms/sample", "Precision", "Recall", "SWD")
+
+
+def distance_name(results: dict[str, Any]) -> str:
+    return "FID" if "fid" in results["rows"][0]["metrics"] else "FD"
+
+
+def header(results: dict[str, Any]) -> list[str]:
+    fd = distance_name(results)
+    metrics = [fd, "KID", "Precision", "Recall", "SWD", "Copies"]
+    return ["Sampler", "NFE", "Cost", "ms/sample", *metrics, "Best plain", f"Its {fd}", "Change"]
 
 
 def headline(results: dict[str, Any]) -> list[dict[str, Any]]:
@@ -18,7 +29,7 @@ def headline(results: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def cells(results: dict[str, Any], rows: list[dict[str, Any]]) -> list[list[str]]:
-    """Returns a line for real data, then one for each of `rows`, under `HEADER`."""
+    """Returns a line for real data, then one for each of `rows`, under the header."""
     fds = {row["name"]: row["metrics"]["fd"] for row in results["rows"]}
     real = results["real"]
     lines = [[f"real data ({real['count']:,})", "", "", "", *_metrics(real), "", "", ""]]
@@ -41,12 +52,17 @@ def notes(results: dict[str, Any]) -> list[str]:
 
 
 def as_text(results: dict[str, Any]) -> str:
-    table = tabulate(cells(results, headline(results)), HEADER, "github", disable_numparse=True)
-    return "\n".join([table, "", *notes(results)])
+    columns = zip(header(results), *cells(results, headline(results)), strict=True)
+    shown = {name: column for name, *column in columns if name not in _PAGE_ONLY}
+    table = tabulate(shown, "keys", "github", disable_numparse=True)
+    return "\n".join([table, "", f"Features: {results['protocol']['features']}.", *notes(results)])
 
 
 def _metrics(row: dict[str, Any]) -> list[str]:
-    return [_figure(row["metrics"][name]) for name in ("fd", "swd")]
+    m = row["metrics"]
+    kid = f"{m['kid']:.3g} ± {m['kid_se']:.2g}"
+    shares = [f"{m['precision']:.2f}", f"{m['recall']:.2f}"]
+    return [_figure(m["fd"]), kid, *shares, _figure(m["swd"]), f"{m['copies']:.1%}"]
 
 
 def _figure(value: float) -> str:

@@ -1,0 +1,86 @@
+"""Image data sets of tensorflow-datasets. Reading one that is prepared needs no TensorFlow."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import redirect_stdout
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mmjax.data.dataset import Dataset, Source
+from mmjax.data.pictures import stack_pictures
+from mmjax.errors import UserError
+from mmjax.storage.samples import to_picture
+
+_CHUNK = 1_024
+
+
+def read_tfds(name: str, image_size: int | None) -> Source:
+    """Reads the splits `train` and `test`, or else `validation`. It prepares them if need be."""
+    builder = _prepared(name)
+    sizes = {split: info.num_examples for split, info in builder.info.splits.items()}
+    if "train" not in sizes:
+        raise UserError(f"it has no train split, only {', '.join(sizes)}.")
+    splits = ["train", *[split for split in ("test", "validation") if split in sizes][:1]]
+    image, label = _keys(builder.info)
+    labels = []
+
+    def pictures() -> Iterator[tuple[str, Image.Image]]:
+        for split in splits:
+            records = builder.as_data_source(split)
+            for start in range(0, sizes[split], _CHUNK):
+                numbers = list(range(start, min(start + _CHUNK, sizes[split])))
+                for number, record in zip(numbers, records.__getitems__(numbers), strict=True):
+                    labels.append(record.get(label))
+                    yield f"{split} image {number}", to_picture(record[image])
+
+    images = stack_pictures(pictures(), sum(sizes[split] for split in splits), image_size)
+    parts = [slice(sizes["train"]), slice(sizes["train"], None)][: len(splits)]
+    return Source(*(Dataset(images[p], np.array(labels[p]) if label else None) for p in parts))
+
+
+def _prepared(name: str) -> Any:
+    import tensorflow_datasets as tfds
+
+    # Neither the community index nor Google's bucket is asked: data comes from its makers.
+    visibility = tfds.core.visibility
+    public_only = visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC])
+    with public_only, redirect_stdout(sys.stderr):
+        try:
+            builder = tfds.builder(name)
+            _keys(builder.info)
+            if not builder.is_prepared():
+                settings = tfds.download.DownloadConfig(try_download_gcs=False)
+                builder.download_and_prepare(download_config=settings, file_format="array_record")
+        except UserError:
+            raise
+        except tfds.core.registered.DatasetNotFoundError:
+            raise UserError("tensorflow-datasets has no data set of that name.") from None
+        except ImportError as error:
+            raise UserError(
+                f"preparing it needs {error.name or 'TensorFlow'}. Install mmjax's tfds extra, "
+                "with pip install '.[tfds]' in its checkout."
+            ) from error
+        except Exception as error:  # Each data set's own code runs here.
+            raise UserError(f"preparing it gave {error!r:.300}.") from error
+    if builder.info.file_format not in tfds.core.FileFormat.with_random_access():
+        raise UserError(
+            f"{builder.data_dir} is in a format that only TensorFlow reads. "
+            "Set TFDS_DATA_DIR to another folder, to prepare it there as array_record."
+        )
+    return builder
+
+
+def _keys(info: Any) -> tuple[str, str | None]:
+    """Returns the names of the image and of the class, if it has one."""
+    from tensorflow_datasets.core.features import ClassLabel
+    from tensorflow_datasets.core.features import Image as ImageFeature
+
+    def only(features: Mapping[str, Any], kind: type, usual: str) -> str | None:
+        names = [name for name, feature in features.items() if isinstance(feature, kind)]
+        return usual if usual in names else names[0] if len(names) == 1 else None
+
+    if not (image := only(info.features, ImageFeature, "image")):
+        raise UserError(f"none of its features {list(info.features.keys())} is the one image.")
+    return image, only(info.features, ClassLabel, "label")

@@ -1,0 +1,52 @@
+"""Every metric between two data sources."""
+
+from pathlib import Path
+from typing import Any
+
+from mmjax.data.dataset import Subset
+from mmjax.data.sources import read_source
+from mmjax.data.splits import split_source
+from mmjax.data.units import Units
+from mmjax.errors import UserError, look_up
+from mmjax.experiment.features import FEATURES, PIXELS, load_features
+from mmjax.experiment.judge import Judge, find_copies
+
+
+def compare(
+    samples: str | Path,
+    reference: str | Path,
+    *,
+    features: str = PIXELS,
+    weights: str | Path = "",
+    split: str | None = None,
+    image_size: int | None = None,
+) -> dict[str, Any]:
+    """Returns the metrics of `samples` against `reference`, and the protocol that they follow.
+
+    Of a source that its makers split, the training part is taken, as it is for FID.
+
+    Args:
+        samples: A data source.
+        reference: Another.
+        features: "pixels", "inception", "dinov2" or "classifier".
+        weights: The Inception weights file, or a DINOv2 model's folder or hub name.
+        split: Takes that split of the reference, as `load_data` does.
+        image_size: Crops and resizes the images of folders to a square of this side.
+    """
+    look_up(dict.fromkeys(FEATURES), features, "features")
+    drawn = Subset.whole(read_source(samples, image_size).train)
+    source = read_source(reference, image_size)
+    splits = split_source(source)
+    real = look_up(splits._asdict(), split, "split") if split else Subset.whole(source.train)
+    if drawn.example_shape != real.example_shape:
+        raise UserError(
+            f"{samples} has examples of shape {drawn.example_shape}, and {reference} of "
+            f"{real.example_shape}. They must be the same. For image folders, give --image-size."
+        )
+    if min(len(drawn), len(real)) < 2:
+        raise UserError(f"Each side needs 2 examples or more, not {len(drawn)} and {len(real)}.")
+    units = Units.fit(real, standardise=False)
+    judge = Judge(real, load_features(features, str(weights), splits.train, units))
+    _, nearest = find_copies(drawn, real, Units.fit(real, standardise=True))
+    protocol = judge.protocol | {"count": len(drawn)}
+    return judge.metrics(drawn) | {"copies": nearest.copies, "protocol": protocol}

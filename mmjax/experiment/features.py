@@ -1,0 +1,81 @@
+"""The spaces that samples are judged in, by name."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Float
+
+from mmjax.data.dataset import Examples, Subset
+from mmjax.data.units import Units
+from mmjax.errors import UserError, explaining, look_up
+from mmjax.fitting.bulk import even_batch_size, map_batches
+from mmjax.fitting.devices import on_every_device
+from mmjax.fitting.labeller import labeller
+from mmjax.pretrained.extractors import FID_SHA256, Extractor, dinov2, inception
+
+Rows: TypeAlias = Float[np.ndarray, "batch features"]
+
+PIXELS = "pixels"
+# Each takes the path or name of its weights, which may be empty, and the training data.
+NETWORKS: dict[str, Callable[[str, Subset], Extractor]] = {
+    "inception": lambda weights, data: inception(weights),
+    "dinov2": lambda weights, data: dinov2(weights),
+    "classifier": lambda weights, data: labeller(data),
+}
+FEATURES = (PIXELS, *NETWORKS)
+_FID_COUNT = 50_000
+_IMAGES_A_DEVICE = {"cpu": 4}
+
+
+@dataclass(frozen=True)
+class Features:
+    """Turns batches of examples into rows. Figures compare only under one `protocol`."""
+
+    protocol: dict[str, Any]
+    extract: Callable[[Iterable[Examples]], Iterator[Rows]]
+
+    def is_fid(self, *counts: int) -> bool:
+        """Whether the Fréchet distance between sets of these sizes is the standard FID."""
+        return self.protocol.get("weights") == FID_SHA256 and min(counts) >= _FID_COUNT
+
+
+def pixel_features(units: Units) -> Features:
+    return Features(
+        {"features": PIXELS},
+        lambda batches: (units.encode(batch).reshape(len(batch), -1) for batch in batches),
+    )
+
+
+def load_features(name: str, weights: str, train: Subset, units: Units) -> Features:
+    """Downloads, converts or trains whatever the features called `name` need."""
+    look_up(dict.fromkeys(FEATURES), name, "features")
+    with explaining(f"Cannot use {name} features{f' from {weights}' if weights else ''}"):
+        if weights and name in (PIXELS, "classifier"):
+            raise UserError("weights are for inception and dinov2.")
+        if name == PIXELS:
+            return pixel_features(units)
+        if not units.images:
+            raise UserError("they are for images, and the data is rows of numbers.")
+        extractor = NETWORKS[name](weights, train)
+    network = Partial(_apply, jax.device_put(extractor.network, on_every_device()))
+    limit = _IMAGES_A_DEVICE.get(jax.default_backend(), 64) * jax.device_count()
+
+    def extract(batches: Iterable[Examples]) -> Iterator[Rows]:
+        for batch in batches:
+            size = even_batch_size(len(batch), limit)
+            # Prepared in parts, because a resized image may be 800 times as large.
+            parts = (extractor.prepare(batch[n : n + size]) for n in range(0, len(batch), size))
+            yield np.concatenate([next(map_batches(network, p, batch_size=size)) for p in parts])
+
+    return Features({"features": name} | extractor.protocol, extract)
+
+
+@jax.jit
+def _apply(network: Partial, images: Array) -> Float[Array, "batch features"]:
+    # Accelerators would otherwise round enough to move the figures.
+    with jax.default_matmul_precision("highest"):
+        return network(images)

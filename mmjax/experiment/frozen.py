@@ -1,0 +1,86 @@
+"""Flows that are already trained: other people's, the user's own, and those of finished runs."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mmjax.data.units import Units
+from mmjax.errors import UserError, explaining
+from mmjax.experiment.config.loading import complete
+from mmjax.experiment.networks import build_net
+from mmjax.experiment.workdir import CONFIG, IMPORTED, finished_results, stage_inputs
+from mmjax.fields import Field, field_arguments
+from mmjax.fitting.training import trained_weights
+from mmjax.pretrained.diffusers import read_diffusers
+from mmjax.pretrained.imported import ImportedFlow
+from mmjax.pretrained.own import FUNCTION_NAME, OwnFlow, same_outputs
+from mmjax.pretrained.torchcfm import RELEASED, read_torchcfm
+
+
+class Frozen(NamedTuple):
+    """A flow, and its units if it comes from a run."""
+
+    flow: ImportedFlow | OwnFlow
+    units: Units | None = None
+
+
+def load_flow(
+    source: str | Path, *, ema: bool = True, heads: int = 0, head_channels: int = 0
+) -> Field:
+    """Returns a trained model as `velocity(t, x)`, from noise at t = 0 to NHWC images in [-1, 1].
+
+    Args:
+        source: A torchcfm checkpoint, or the name of a released one; a diffusers model's folder
+            or hub name; a workdir; or `module:function`.
+        ema: For torchcfm: use the averaged weights.
+        heads: For torchcfm: `num_heads`, which the tensors don't show.
+        head_channels: For torchcfm: `num_head_channels`. Neither is needed for a checkpoint of
+            its CIFAR-10 script.
+    """
+    return find_flow(str(source), ema=ema, heads=heads, head_channels=head_channels).flow.velocity()
+
+
+def find_flow(name: str, *, ema: bool, heads: int, head_channels: int) -> Frozen:
+    path = Path(name).expanduser()
+    with explaining(f"Cannot load the flow {name}"):
+        if path.is_file() or name in RELEASED:
+            return Frozen(read_torchcfm(name, ema=ema, heads=heads, head_channels=head_channels))
+        if not ema or heads or head_channels:
+            raise UserError("ema, heads and head_channels are for a torchcfm checkpoint file.")
+        if FUNCTION_NAME.fullmatch(name) and not path.exists():
+            return Frozen(OwnFlow.load(name))
+        if (path / "format.json").exists() and (path / CONFIG).exists():
+            return flow_of_run(path, finished_results(path))
+        return Frozen(read_diffusers(name))
+
+
+def flow_of_run(workdir: Path, results: dict[str, Any]) -> Frozen:
+    units, folder = Units.from_record(results["units"]), workdir / "stages"
+    folder /= results["networks"]["flow"]
+    config = complete(results["config"])
+    if not config.flow.pretrained:
+        net, kind = build_net(config.flow), results["rows"][0]["flow"]
+        weights = trained_weights(net, field_arguments(units.shape), folder)
+        return Frozen(ImportedFlow(kind, net, weights, units.shape), units)
+    inputs = stage_inputs(folder)
+    if "function" not in inputs:
+        return Frozen(ImportedFlow.load(folder / IMPORTED), units)
+
+    name = inputs["function"]
+    with explaining(f"Cannot load this run's flow, {name}"):
+        _refuse_code_in(workdir, name)
+        flow = OwnFlow.load(name)
+        if not same_outputs(flow.probe(units.shape), inputs["probe"]):
+            raise UserError(
+                "it no longer gives the outputs that the run was fitted to. "
+                "Restore it, or run again."
+            )
+    return Frozen(flow, units)
+
+
+def _refuse_code_in(workdir: Path, function: str) -> None:
+    """A workdir may be a stranger's, so it can name the user's modules but not bring its own."""
+    parts = function.partition(":")[0].split(".")
+    for module in (Path(*parts[: n + 1]) for n in range(len(parts))):
+        for file in (module.with_suffix(".py"), module / "__init__.py"):
+            if file.exists() and file.resolve().is_relative_to(workdir.resolve()):
+                raise UserError(f"{file} is in the workdir, whose code is never run. Move it out.")

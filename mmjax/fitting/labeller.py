@@ -1,0 +1,67 @@
+"""Training the feature classifier, by one recipe that never changes."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import optax
+from jax.tree_util import Partial
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from mmjax.data.batches import shuffled
+from mmjax.data.dataset import Subset
+from mmjax.data.units import Units
+from mmjax.errors import UserError
+from mmjax.fields import Batch, Scalar
+from mmjax.fitting.training import Recipe, train
+from mmjax.nets.labeller import Labeller
+from mmjax.pretrained.extractors import Extractor
+from mmjax.storage.cache import cached
+from mmjax.storage.tensors import Tensors, digest
+
+RECIPE = Recipe(
+    train_steps=2_000,
+    batch_size=128,
+    learning_rate=3e-3,
+    warmup_steps=100,
+    linear_decay=True,
+    ema_decay=0.99,
+)
+_LARGEST_SIDE = 64
+
+
+def labeller(data: Subset) -> Extractor:
+    """Returns the features of a classifier of `data`, which is trained once and cached."""
+    labels, shape = data.dataset.labels, data.example_shape
+    if labels is None or labels.ndim != 1 or len(np.unique(labels[data.indices])) < 2:
+        raise UserError("they need images with class labels. Use dinov2 features.")
+    if max(shape[:2]) > _LARGEST_SIDE:
+        raise UserError(f"they are for images up to {_LARGEST_SIDE} a side. Use dinov2 features.")
+    names, classes = np.unique(labels[data.indices], return_inverse=True)
+    net, units = Labeller(len(names)), Units.fit(data, standardise=False)
+
+    def batches(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        rows = shuffled(0, len(data), start, stop)
+        return units.encode(data[rows]), classes[rows]
+
+    def fit() -> Tensors:
+        with tempfile.TemporaryDirectory() as scratch:
+            example, where = (np.zeros((1, *shape), np.float32),), Path(scratch)
+            return train(
+                net, example, _loss, batches, RECIPE, seed=0, directory=where, name="features"
+            )
+
+    inputs = {"images": data.digest(), "classes": digest({"": classes}), "recipe": asdict(RECIPE)}
+    weights = cached("classifiers", inputs, fit)
+    network = Partial(partial(net.apply, method="features"), weights)
+    return Extractor(network, units.encode, {"weights": digest(weights), "resize": "none"})
+
+
+def _loss(
+    logits: Callable[[Batch], Array], key: PRNGKeyArray, x: Batch, classes: Int[Array, " batch"]
+) -> dict[str, Scalar]:
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits(x), classes)
+    return {"cross_entropy": losses.mean()}

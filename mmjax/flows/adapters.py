@@ -1,0 +1,81 @@
+"""Models with other conventions, as velocities from noise at t = 0 to data at t = 1."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Float, PyTree
+
+from mmjax.fields import Batch, Field, Scalar, Time
+
+# From the network's output and its input x = signal·data + noise·ε, to (data, ε).
+Prediction: TypeAlias = Callable[[Batch, Batch, Scalar, Scalar], tuple[Batch, Batch]]
+
+PREDICTIONS: dict[str, Prediction] = {
+    "epsilon": lambda out, x, signal, noise: ((x - noise * out) / signal, out),
+    "sample": lambda out, x, signal, noise: (out, (x - signal * out) / noise),
+    "v_prediction": lambda out, x, signal, noise: (
+        signal * x - noise * out,
+        noise * x + signal * out,
+    ),
+}
+
+# Data that is worked out from a predicted ε has that prediction's error over t. So timesteps
+# before this, where the linear schedule ends, are not used: the cosine one goes on to t = 5e-5.
+_EARLIEST_FOR_EPSILON = 0.006
+# Even there the error outweighs the data, and an even grid's first step would carry it far. At
+# t = 0, where there is no signal to be exact about, the network is asked about this time.
+_STAND_IN_FOR_ZERO = 0.05
+
+
+def reverse_time(velocity: Field) -> Field:
+    """Adapts a model that has its noise at t = 1 and its data at t = 0."""
+    return Partial(_reversed, velocity)
+
+
+def _reversed(velocity: Field, t: Time, x: Batch, *cond: PyTree) -> Batch:
+    return -velocity(1 - t, x, *cond)
+
+
+class DiffusionFlow(eqx.Module):
+    """A variance-preserving diffusion model as the velocity of x = t·data + (1 - t)·ε.
+
+    Timestep k, with its mixture signal·data + noise·ε, lies at t = signal / (signal + noise). The
+    two mixtures then differ only in scale, and an Euler step between such times is a DDIM step.
+    No timestep reaches t = 1, and few schedules reach t = 0. Beyond them the network is asked about
+    a time that it knows, so the velocity is finite and continuous over all of [0, 1].
+
+    Attributes:
+        network: `network(timestep, x)`, which is also given timesteps between whole ones.
+        times: The t of each timestep, which falls as the timestep rises.
+        prediction: What the network predicts: a key of `PREDICTIONS`.
+    """
+
+    network: Field
+    times: Float[Array, " timesteps"]
+    prediction: str = eqx.field(static=True)
+
+    def __init__(
+        self, network: Field, alpha_bars: Float[np.ndarray, " timesteps"], prediction: str
+    ) -> None:
+        signal, noise = np.sqrt(alpha_bars), np.sqrt(1 - alpha_bars)
+        self.network, self.prediction = network, prediction
+        self.times = jnp.asarray(signal / (signal + noise))
+
+    def __call__(self, t: Time, x: Batch) -> Batch:
+        known = self._known_time(t)
+        timestep = jnp.interp(-known, -self.times, jnp.arange(len(self.times), dtype=float))
+        signal, noise = jnp.stack([known, 1 - known]) / jnp.hypot(known, 1 - known)
+        mixture = x / jnp.hypot(t, 1 - t)
+        out = self.network(timestep, mixture)
+        data, epsilon = PREDICTIONS[self.prediction](out, mixture, signal, noise)
+        return data - epsilon
+
+    def _known_time(self, t: Time) -> Time:
+        if self.prediction == "epsilon":
+            first = jnp.maximum(self.times[-1], _EARLIEST_FOR_EPSILON)
+            t = jnp.where(t < first, t + (1 - t / first) * _STAND_IN_FOR_ZERO, t)
+        return jnp.clip(t, self.times[-1], self.times[0])

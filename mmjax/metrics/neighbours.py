@@ -1,0 +1,73 @@
+"""Metrics of nearest neighbours: precision and recall, and the check for copies."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from sklearn.metrics.pairwise import euclidean_distances
+from sklearn.neighbors import NearestNeighbors
+
+_BALL_NEIGHBOUR = 3
+_BLOCK = 512
+# A copy is this much nearer to one example than to any other (Yoon et al., 2023).
+COPY_RATIO = 1 / 3
+
+
+def precision_and_recall(
+    samples: Float[np.ndarray, "n features"], reference: Float[np.ndarray, "m features"]
+) -> tuple[float, float]:
+    """The share of each set that lies in the other's balls (Kynkäänniemi et al., 2019).
+
+    A point's ball reaches its third nearest neighbour in its own set.
+    """
+    # Centred, because distances are expanded into products, which lose a large offset's digits.
+    centre = reference.mean(axis=0, dtype=float)
+    x, y = samples - centre, reference - centre
+    x_balls, y_balls = _squared_radii(x), _squared_radii(y)
+    precise, recalled = np.zeros(len(x), bool), np.zeros(len(y), bool)
+    y_norms = np.sum(y**2, axis=1)
+    for start in range(0, len(x), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        squares = euclidean_distances(x[block], y, Y_norm_squared=y_norms, squared=True)
+        precise[block] = (squares <= y_balls).any(axis=1)
+        recalled |= (squares <= x_balls[block, None]).any(axis=0)
+    return float(precise.mean()), float(recalled.mean())
+
+
+def _squared_radii(x: Float[np.ndarray, "n features"]) -> Float[np.ndarray, " n"]:
+    search = NearestNeighbors(n_neighbors=min(_BALL_NEIGHBOUR, len(x) - 1)).fit(x)
+    # The slack keeps a point in a ball of its own repeats, whatever the rounding.
+    return search.kneighbors()[0][:, -1] ** 2 + 1e-12 * np.sum(x**2, axis=1)
+
+
+class Nearest(NamedTuple):
+    """Each sample's nearest example, and the distance to it over that to the second nearest."""
+
+    index: Int[np.ndarray, " samples"]
+    ratio: Float[np.ndarray, " samples"]
+
+    @property
+    def copies(self) -> float:
+        return float(np.mean(self.ratio < COPY_RATIO))
+
+
+def nearest(
+    samples: Float[np.ndarray, "samples features"],
+    batches: Iterable[Float[np.ndarray, "batch features"]],
+) -> Nearest:
+    """Searches the examples batch by batch. One that repeats counts once, or it hid its copies."""
+    distances, indices = np.full((len(samples), 2), np.inf), np.zeros((len(samples), 2), int)
+    first_seen: dict[int, int] = {}
+    start = 0
+    for batch in batches:
+        numbered = enumerate(batch, start)
+        new = np.array([n for n, r in numbered if first_seen.setdefault(hash(r.tobytes()), n) == n])
+        if len(new):
+            search = NearestNeighbors(n_neighbors=min(2, len(new))).fit(batch[new - start])
+            found, where = search.kneighbors(samples)
+            distances, indices = np.hstack([distances, found]), np.hstack([indices, new[where]])
+            order = np.argsort(distances, axis=1)[:, :2]
+            distances, indices = (np.take_along_axis(a, order, 1) for a in (distances, indices))
+        start += len(batch)
+    return Nearest(indices[:, 0], distances[:, 0] / np.maximum(distances[:, 1], 1e-30))

@@ -1,0 +1,1 @@
+"""Other people's checkpoints, as velocity fields and feature extractors."""

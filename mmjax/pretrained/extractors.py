@@ -1,0 +1,105 @@
+"""Networks that turn images into the features that samples are judged by."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Float, UInt8
+from PIL import Image
+
+from mmjax.nets.dinov2 import DINOv2
+from mmjax.nets.inception import Inception
+from mmjax.pretrained.hub import find_file, model_folder, read_options, require_options
+from mmjax.pretrained.weights import fill, read_checkpoint
+from mmjax.storage.cache import download
+from mmjax.storage.files import file_digest
+from mmjax.storage.tensors import Tensors
+
+Images: TypeAlias = UInt8[np.ndarray, "batch height width channels"]
+
+FID_URL = (
+    "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/"
+    "weights-inception-2015-12-05-6726825d.pth"
+)
+FID_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
+_DINOV2_SIDE = 224
+
+
+class Extractor(NamedTuple):
+    """Features are `network(prepare(images))`. `protocol` names all that they depend on."""
+
+    network: Partial
+    prepare: Callable[[Images], np.ndarray]
+    protocol: dict[str, Any]
+
+
+def inception(path: str = "") -> Extractor:
+    """Reads a weights file in the standard one's layout, or downloads the standard one."""
+    file = Path(path).expanduser() if path else download(FID_URL, FID_SHA256, "inception")
+    tensors = _fold_batch_norm(read_checkpoint(file))
+    weights = fill(Inception(), (np.zeros((1, 8, 8, 3), np.uint8),), tensors, str)
+    protocol = {"weights": file_digest(file), "resize": "TensorFlow 1 bilinear to 299"}
+    return Extractor(Partial(Inception().apply, weights), _rgb, protocol)
+
+
+def dinov2(name: str = "") -> Extractor:
+    """Reads a DINOv2 model from a folder or the hub. The default is the small one."""
+    folder = model_folder(name or "facebook/dinov2-small", "config.json", "model.safetensors")
+    options = read_options(find_file(folder, "config.json"))
+    require_options({"model_type": None} | options, {"model_type": "dinov2"})
+    require_options(options, {"hidden_act": "gelu", "use_swiglu_ffn": False, "qkv_bias": True})
+    net = DINOv2(
+        width=options["hidden_size"],
+        depth=options["num_hidden_layers"],
+        heads=options["num_attention_heads"],
+        hidden=int(options["hidden_size"] * options["mlp_ratio"]),
+        patch=options["patch_size"],
+        norm_epsilon=options["layer_norm_eps"],
+    )
+    file = find_file(folder, "model.safetensors")
+    tensors = read_checkpoint(file)
+    tensors.pop("embeddings.mask_token", None)
+    positions = "embeddings.position_embeddings"
+    tensors[positions] = _resample_positions(tensors[positions], _DINOV2_SIDE // net.patch)
+    weights = fill(net, (_bicubic(np.zeros((1, 1, 1, 3), np.uint8)),), tensors, str)
+    protocol = {"weights": file_digest(file), "resize": "Pillow bicubic to 224"}
+    return Extractor(Partial(net.apply, weights), _bicubic, protocol)
+
+
+def _rgb(images: Images) -> Images:
+    return np.broadcast_to(images, (*images.shape[:3], 3))
+
+
+def _bicubic(images: Images) -> Images:
+    size, method = (_DINOV2_SIDE, _DINOV2_SIDE), Image.Resampling.BICUBIC
+    return np.array([Image.fromarray(image).resize(size, method) for image in _rgb(images)])
+
+
+def _fold_batch_norm(tensors: Tensors) -> Tensors:
+    """Returns each convolution with its normalisation in its weight and bias, and no classifier."""
+    folded = {}
+    for unit in (n.removesuffix(".conv.weight") for n in tensors if n.endswith(".conv.weight")):
+        parts = ("weight", "bias", "running_mean", "running_var")
+        scale, shift, mean, variance = (tensors[f"{unit}.bn.{part}"] for part in parts)
+        gain = scale / np.sqrt(variance + 1e-3)
+        folded[f"{unit}.weight"] = tensors[f"{unit}.conv.weight"] * gain[:, None, None, None]
+        folded[f"{unit}.bias"] = shift - mean * gain
+    return folded
+
+
+def _resample_positions(
+    positions: Float[np.ndarray, "1 stored width"], side: int
+) -> Float[np.ndarray, "1 tokens width"]:
+    """Resizes the patches' embeddings by PyTorch's bicubic kernel, which is not JAX's."""
+    first, patches = positions[:, :1], positions[0, 1:]
+    stored = math.isqrt(len(patches))
+    centres = (np.arange(side)[:, None] + 0.5) * stored / side - 0.5
+    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
+    d = np.abs(taps - centres)
+    kernel = np.where(d <= 1, (1.25 * d - 2.25) * d**2 + 1, -0.75 * (d - 1) * (d - 2) ** 2)
+    matrix = np.einsum("it,itj->ij", kernel, np.eye(stored)[taps.clip(0, stored - 1)])
+    resized = np.kron(matrix, matrix) @ patches
+    return np.concatenate([first, resized[None]], axis=1, dtype=np.float32)

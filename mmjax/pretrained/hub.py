@@ -1,0 +1,48 @@
+"""Model folders, on disk or on the Hugging Face hub."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmjax.errors import UserError
+
+
+def model_folder(name: str, *patterns: str) -> Path:
+    """Returns the folder `name`, or the hub's model of that name with the files that match."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    # A mistyped path is not sent to the hub.
+    if len(path.parts) != 2 or Path(path.parts[0]).exists() or name.startswith("."):
+        raise UserError("there is no such file or folder, and it is not a hub name (owner/model).")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"it is not a folder, and the Hugging Face hub gave {type(error).__name__}. "
+            "Check the name and the network, or download it and give its folder."
+        ) from error
+
+
+def find_file(folder: Path, *places: str) -> Path:
+    for place in places:
+        if (folder / place).is_file():
+            return folder / place
+    raise UserError(f"it has no {' or '.join(places)}.")
+
+
+def read_options(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"its {path.name} is damaged ({error}).") from None
+
+
+def require_options(options: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
+    """Refuses, by name, an option that is set to anything but its one supported value."""
+    for name, value in supported.items():
+        if options.get(name, value) != value:
+            raise UserError(f"{name}={options[name]!r} is not supported, only {value!r}.")

@@ -1,0 +1,72 @@
+"""A flow that a function of the user's returns, named as `module:function`."""
+
+import math
+import pkgutil
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mmjax.errors import UserError
+from mmjax.fields import Batch, Field, Time, bind
+
+FUNCTION_NAME = re.compile(r"(\w+\.)*\w+:\w+")
+
+
+@dataclass(frozen=True)
+class OwnFlow:
+    """Its weights can't be seen or stored, so it is known by its name and by what it outputs."""
+
+    kind: str
+    field: Field
+
+    @classmethod
+    def load(cls, name: str) -> "OwnFlow":
+        # `python -m` looks in the current folder, and the installed command should do the same.
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        try:
+            field = pkgutil.resolve_name(name)()
+        except Exception as error:
+            raise UserError(
+                f"it must take no arguments and return a velocity, but gave {error!r}."
+            ) from error
+        if not callable(field):
+            raise UserError(f"it must return a velocity(t, x), but returned {field!r:.80}.")
+        return cls(name, field)
+
+    def velocity(self) -> Field:
+        return self.field
+
+    def probe(self, shape: tuple[int, ...]) -> list[float]:
+        """Returns a few fixed projections of the velocity at fixed points."""
+        random = np.random.RandomState(0)
+        x = jnp.asarray(random.standard_normal((2, *shape)), jnp.float32)
+        directions = random.standard_normal((math.prod(shape), 4)) / math.sqrt(math.prod(shape))
+        try:
+            with jax.default_matmul_precision("highest"):
+                times = jnp.linspace(0, 0.9, 4)
+                values = np.array([_call(bind(self.field, None), t, x) for t in times])
+        except Exception as error:
+            raise UserError(
+                f"The velocity from {self.kind} must be JAX-traceable and take a batch of the "
+                f"data's shape, {shape}, but gave {error!r:.300}."
+            ) from error
+        if not np.isfinite(values).all():
+            raise UserError(f"The velocity from {self.kind} is NaN or infinite on Gaussian noise.")
+        return (values.reshape(-1, len(directions)) @ directions).ravel().tolist()
+
+
+def same_outputs(probe: list[float], other: list[float]) -> bool:
+    """Whether two probes differ by no more than another machine's rounding."""
+    return bool(np.linalg.norm(np.subtract(probe, other)) <= 2e-5 * np.linalg.norm(probe))
+
+
+@eqx.filter_jit
+def _call(field: Field, t: Time, x: Batch) -> Batch:
+    return field(t, x)

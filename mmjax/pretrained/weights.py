@@ -1,0 +1,83 @@
+"""From PyTorch's files and layouts to the weights of a Linen module."""
+
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from mmjax.errors import UserError
+from mmjax.fields import Arguments
+from mmjax.storage.cache import cached
+from mmjax.storage.files import file_digest
+from mmjax.storage.tensors import Tensors, read_safetensors
+
+
+def read_checkpoint(path: Path) -> Tensors:
+    """Returns a file's floating-point tensors by dotted name, in float32. It runs no code."""
+    if path.suffix == ".safetensors":
+        tensors, _ = read_safetensors(path)
+        return {name: tensor.astype(np.float32, copy=False) for name, tensor in tensors.items()}
+    return cached("converted", {"sha256": file_digest(path)}, partial(_read_with_torch, path))
+
+
+def fill(
+    network: nn.Module, example: Arguments, tensors: Tensors, rename: Callable[[str], str]
+) -> Tensors:
+    """Returns the weights of `network`, which must use each of `tensors` exactly once.
+
+    `example` has arguments for the network. `rename` takes the dotted path of one of
+    its layers to PyTorch's name for it.
+    """
+    shapes = jax.eval_shape(network.init, jax.random.key(0), *example)["params"]
+    unused, weights = dict(tensors), {}
+    for (*layer, kind), like in flatten_dict(shapes).items():
+        ending = "weight" if kind in ("kernel", "scale") else kind
+        name = f"{rename('.'.join(layer))}.{ending}".lstrip(".")
+        if name not in unused:
+            raise UserError(f"it lacks the tensor {name}.")
+        tensor = unused.pop(name)
+        weights[*layer, kind] = _as_kernel(tensor, like.ndim) if kind == "kernel" else tensor
+        if weights[*layer, kind].shape != like.shape:
+            raise UserError(f"its tensor {name}, of shape {tensor.shape}, doesn't fit the rest.")
+    if unused:
+        raise UserError(f"its tensor {min(unused)} belongs to a layer that is not supported.")
+    return {"params": unflatten_dict(weights)}
+
+
+def _as_kernel(tensor: np.ndarray, ndim: int) -> np.ndarray:
+    """From [out, in, *window] to [*window, in, out]. A window of one pixel may be a dense layer."""
+    if ndim == 2 and set(tensor.shape[2:]) == {1}:
+        tensor = tensor.reshape(tensor.shape[:2])
+    return np.moveaxis(tensor, (0, 1), (-1, -2)) if tensor.ndim > 1 else tensor
+
+
+def _read_with_torch(path: Path) -> Tensors:
+    try:
+        import torch
+    except ImportError:
+        raise UserError(
+            f"converting {path.name} takes PyTorch, once. "
+            "Install mmjax's torch extra, with pip install '.[torch]' in its checkout."
+        ) from None
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+        raise UserError(
+            f"{path.name} is damaged, or holds more than tensors and so could run code. "
+            "Fetch it again, or save the model's state_dict() alone."
+        ) from error
+
+    def tensors(value: object, name: str) -> Iterator[tuple[str, np.ndarray]]:
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            yield name, value.detach().float().numpy()
+        elif isinstance(value, Mapping):
+            # An optimiser's state is numbered, and is twice the size of the weights.
+            for key in (key for key in value if isinstance(key, str)):
+                yield from tensors(value[key], f"{name}.{key}".lstrip("."))
+
+    return dict(tensors(content, ""))

@@ -1,0 +1,50 @@
+"""The user's cache folder: downloads, and arrays that are slow to compute."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pooch
+from filelock import FileLock
+
+from mmjax.errors import UserError
+from mmjax.storage.files import name_for
+from mmjax.storage.tensors import Tensors, read_tensors, write_tensors
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("MMJAX_CACHE") or pooch.os_cache("mmjax")).expanduser()
+
+
+def cached(kind: str, inputs: dict[str, Any], compute: Callable[[], Tensors]) -> Tensors:
+    """Returns `compute()`, which must depend only on `inputs`. Those are stored beside it."""
+    path = cache_folder() / kind / f"{name_for(inputs)}.safetensors"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # The jobs of a sweep start together, and one of them does the work for all.
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                write_tensors(path, compute(), inputs)
+    tensors, stored_inputs = read_tensors(path)
+    if name_for(stored_inputs) != path.stem:
+        raise UserError(f"{path} was made from other inputs than its name says. Delete it.")
+    return tensors
+
+
+def download(url: str, sha256: str | None, folder: str) -> Path:
+    """Returns the file at `url`, kept in that `folder` of the cache. Only a whole file is kept."""
+    path = cache_folder() / folder / url.rpartition("/")[2]
+    try:
+        pooch.retrieve(url, sha256, path.name, path.parent, progressbar=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot download {url} ({type(error).__name__}: {error}). "
+            f"Run again, or fetch it yourself and save it as {path}."
+        ) from error
+    except ValueError as error:
+        raise UserError(
+            f"What {url} sent has the wrong checksum, and was not kept. "
+            f"Run again, or save the file whose SHA-256 is {sha256} as {path}."
+        ) from error
+    return path

@@ -1,0 +1,87 @@
+"""What needs no PyTorch. Parity with the real packages is in tests/peers."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import mmjax
+from mmjax import UserError
+from mmjax.fields import field_arguments
+from mmjax.nets.unet import UNet
+from mmjax.pretrained.imported import ImportedFlow
+
+
+@pytest.mark.parametrize(
+    ("file", "option", "value"),
+    [
+        ("config", "_class_name", "UNet2DConditionModel"),
+        ("config", "act_fn", "gelu"),
+        ("config", "num_class_embeds", 10),
+        ("config", "resnet_time_scale_shift", "scale_shift"),
+        ("config", "down_block_types", ["SkipDownBlock2D"]),
+        ("config", "up_block_types", ["UpBlock2D"] * 4),
+        ("config", "out_channels", 6),
+        ("config", "downsample_padding", 2),
+        ("config", "an_option_of_a_later_version", 1),
+        ("scheduler_config", "prediction_type", "flow_prediction"),
+        ("scheduler_config", "beta_schedule", "laplace"),
+        ("scheduler_config", "use_flow_sigmas", True),
+        ("model_index", "vqvae", ["diffusers", "VQModel"]),
+    ],
+)
+def test_an_unsupported_diffusers_option_is_named(tmp_path, file, option, value):
+    files = {"config": {}, "scheduler_config": {"beta_schedule": "linear"}, "model_index": {}}
+    files[file][option] = value
+    for name, options in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(options))
+    with pytest.raises(UserError, match=f"{option}.* is not supported"):
+        mmjax.load_flow(tmp_path)
+
+
+def test_what_a_diffusers_folder_lacks_is_named(tmp_path):
+    for name, content, message in [
+        ("README.md", "", "no unet/config.json or config.json"),
+        ("config.json", "{", "config.json is damaged"),
+        ("config.json", "\ufeff{}", "scheduler_config.json"),
+        ("scheduler_config.json", '{"beta_schedule": "linear"}', "no .*safetensors"),
+        ("diffusion_pytorch_model.safetensors", "version https://git-lfs", "is damaged"),
+    ]:
+        (tmp_path / name).write_text(content, "utf-8")
+        with pytest.raises(UserError, match=message):
+            mmjax.load_flow(tmp_path)
+    save_file({"conv_in.weight": np.zeros(3)}, tmp_path / name)
+    with pytest.raises(UserError, match="lacks the tensor"):
+        mmjax.load_flow(tmp_path)
+    with pytest.raises(UserError, match="for a torchcfm checkpoint"):
+        mmjax.load_flow(tmp_path, ema=False)
+
+
+def test_a_pytorch_file_without_torch_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    (tmp_path / "a.pt").touch()
+    with pytest.raises(UserError, match="torch extra"):
+        mmjax.load_flow(tmp_path / "a.pt")
+
+
+def test_tensors_of_another_model_are_refused(tmp_path):
+    save_file({"fc.weight": np.zeros(3)}, tmp_path / "a.safetensors")
+    with pytest.raises(UserError, match="not a torchcfm UNet"):
+        mmjax.load_flow(tmp_path / "a.safetensors")
+
+
+def test_an_imported_diffusion_model_is_stored_whole(tmp_path):
+    net = UNet(8, 1, (1, 1.5), (), groups=2, heads=1, norm_epsilon=0.1, downsample_padding=0)
+    random = np.random.default_rng(0)
+    shapes = jax.eval_shape(net.init, jax.random.key(0), *field_arguments((4, 4, 1)))
+    # Transposed, as converted kernels are.
+    weights = jax.tree.map(lambda w: random.standard_normal(w.shape[::-1], np.float32).T, shapes)
+    flow = ImportedFlow("diffusion", net, weights, (None, 4, 1), "sample", np.linspace(0.9, 0.1, 9))
+    flow.save(tmp_path / "flow")
+    loaded = ImportedFlow.load(tmp_path / "flow")
+    assert (loaded.net, loaded.shape, loaded.identity()) == (net, flow.shape, flow.identity())
+    for ours, theirs in zip(*(jax.tree.leaves(f.velocity()) for f in (loaded, flow)), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
