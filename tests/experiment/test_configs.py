@@ -30,6 +30,7 @@ def test_each_smoke_variant_runs(name, tmp_path):
     rows = mmjax.run(config, tmp_path / "run")["rows"]
     assert all(np.isfinite(row["metrics"]["fd"]) for row in rows)
     papers_nfe = {"cifar_score": [41, 43, 51], "cifar_classifier": [42, 46, 50, 62]}
+    papers_nfe["cifar_table1"] = papers_nfe["cifar_classifier"] + papers_nfe["cifar_score"]
     if name in papers_nfe:
         assert [row["nfe"] for row in rows if row["corrector"]] == papers_nfe[name]
 
