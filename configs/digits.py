@@ -1,4 +1,4 @@
-"""8x8 handwritten digits: both correctors, in under two minutes on two CPU cores."""
+"""8x8 handwritten digits: all three correctors, in under two minutes on two CPU cores."""
 
 from ml_collections import ConfigDict
 
@@ -17,6 +17,8 @@ def get_config() -> ConfigDict:
     config.classifier.update(at_steps=(1,), input_noise=0.6, clip_final=True)
     config.classifier.update(train_steps=3_000, batch_size=64, pgd_steps=1, pgd_radius=0.005)
     config.classifier.net.update(width=96, depth=1)
+    config.correctors += ("sliced",)
+    config.sliced.update(directions=2_200, windows=(8, 4, 2, 1), knots=8)
     config.schedule.count = 6_000
     config.evaluation.solvers += ("dopri5",)
     config.evaluation.plain_budgets = (8,)

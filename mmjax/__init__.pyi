@@ -1,9 +1,11 @@
+from . import swf as swf
 from .data.dataset import Dataset as Dataset
 from .data.sources import load_data as load_data
 from .errors import UserError as UserError
 from .experiment.comparison import compare as compare
 from .experiment.config.defaults import default_config as default_config
 from .experiment.config.loading import load_config as load_config
+from .experiment.config.swf import swf_config as swf_config
 from .experiment.frozen import load_flow as load_flow
 from .experiment.pipeline import run as run
 from .experiment.saved import generate as generate

@@ -47,8 +47,7 @@ def _run(flags: argparse.Namespace) -> None:
 
 
 def _generate(flags: argparse.Namespace) -> None:
-    mmjax.generate(**_options(flags))
-    print(f"Wrote {flags.count:,} samples to {flags.out}")
+    print(f"Wrote {mmjax.generate(**_options(flags)):,} samples to {flags.out}")
 
 
 def _compare(flags: argparse.Namespace) -> None:
@@ -69,7 +68,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
 
     run = commands.add_parser(
         "run",
-        help="train a flow and its correctors, tune them and report; resumes",
+        help="fit a flow and its correctors, or a sliced flow, and report; resumes",
         epilog="Override any setting with --config.KEY=VALUE, as in --config.flow.train_steps=500.",
         allow_abbrev=False,
     )
@@ -92,6 +91,8 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     generate.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     generate.add_argument("--row", help="a name in results.json (default: the one the run chose)")
     generate.add_argument("--batch-size", type=int, help="default: the run's")
+    generate.add_argument("--label", help="the class, for a sliced flow that knows classes")
+    generate.add_argument("--images", help="a data source, for a sliced flow that inpaints")
     generate.add_argument("--overwrite", action="store_true", help="replace an existing file")
 
     compare = commands.add_parser("compare", help="print the metrics between two data sources")

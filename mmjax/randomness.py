@@ -5,7 +5,10 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Key, PRNGKeyArray
+
+from mmjax.errors import UserError
 
 
 def derive_seed(seed: int, purpose: str) -> int:
@@ -17,6 +20,14 @@ def derive_seed(seed: int, purpose: str) -> int:
 def sample_keys(key: PRNGKeyArray, indices: Int[ArrayLike, " batch"]) -> Key[Array, " batch"]:
     """Returns the key of each numbered sample."""
     return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, jnp.asarray(indices))
+
+
+def one_key_each(key: PRNGKeyArray, count: int) -> Key[Array, " batch"]:
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    if key.shape not in [(), (count,)]:
+        raise UserError(f"Give one key, or one for each of {count} samples, not {key.shape}.")
+    return key if key.ndim else sample_keys(key, np.arange(count))
 
 
 @partial(jax.jit, static_argnames="shape")

@@ -18,6 +18,13 @@ def test_the_library_examples_run(tmp_path, monkeypatch):
     assert np.load("samples.npz")["samples"].shape == (1000, 2)
 
 
+def test_the_sliced_flow_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(*python_examples("docs/sliced.md"), names)
+    np.testing.assert_array_equal(names["x"], names["flow"].sample(names["key"], 64))
+
+
 def test_the_example_config_loads(tmp_path):
     (tmp_path / "mine.py").write_text(*python_examples("docs/configuration.md"))
     assert mmjax.load_config(tmp_path / "mine.py").flow.train_steps == 20_000

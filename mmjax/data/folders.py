@@ -8,7 +8,7 @@ from jaxtyping import Bool
 from PIL import Image, ImageOps
 
 from mmjax.data.dataset import Dataset, Source
-from mmjax.data.pictures import stack_pictures
+from mmjax.data.pictures import Framing, stack_pictures
 from mmjax.errors import UserError
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -17,14 +17,14 @@ _HIDDEN = (".", "__MACOSX")
 _HELD_OUT = ("test", "val", "valid", "validation")
 
 
-def read_image_folder(folder: Path, image_size: int | None) -> Source:
+def read_image_folder(folder: Path, framing: Framing) -> Source:
     paths = _image_paths(folder)
     if not paths:
         raise UserError(f"it holds no images ({', '.join(sorted(_SUFFIXES))}) or known data files.")
     is_test = _test_mask(paths)
     folders = [path.parts[is_test is not None : -1] for path in paths]
     labels = np.unique([f[0] for f in folders], return_inverse=True)[1] if all(folders) else None
-    images = stack_pictures(((p, _open(folder, p)) for p in paths), len(paths), image_size)
+    images = stack_pictures(((p, open_picture(folder / p)) for p in paths), len(paths), framing)
     if is_test is None or not is_test.any():
         return Source(Dataset(images, labels))
     masks = (~is_test, is_test)
@@ -58,9 +58,9 @@ def _image_paths(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: path.parts)
 
 
-def _open(folder: Path, path: Path) -> Image.Image:
+def open_picture(path: Path) -> Image.Image:
     try:
-        with Image.open(folder / path) as file:
+        with Image.open(path) as file:
             return ImageOps.exif_transpose(file)
     except (OSError, Image.DecompressionBombError) as error:
         raise UserError(f"{path} is damaged ({error}). Replace or remove it.") from None

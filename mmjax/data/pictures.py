@@ -1,6 +1,7 @@
 """From pictures of any mode and size to one array of images."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import UInt8
@@ -10,15 +11,24 @@ from tqdm.auto import tqdm
 from mmjax.errors import UserError
 
 
+class Framing(NamedTuple):
+    """Takes the central square of side `crop`, or the largest, and resizes it to `size`."""
+
+    size: int | None = None
+    crop: int | None = None
+
+
+_AS_THEY_ARE = Framing()
+
+
 def stack_pictures(
-    named: Iterable[tuple[object, Image.Image]], count: int, image_size: int | None
+    named: Iterable[tuple[object, Image.Image]], count: int, framing: Framing = _AS_THEY_ARE
 ) -> UInt8[np.ndarray, "count height width channels"]:
-    """With `image_size`, each picture is cropped to its central square and resized."""
     names: list[object] = []
     images: list[np.ndarray] = []
     for name, picture in tqdm(named, "Reading images", count, delay=2, disable=None, leave=False):
         names.append(name)
-        images.append(_as_rgb(name, picture, image_size))
+        images.append(_as_rgb(name, picture, framing))
         if images[-1].shape[:2] != images[0].shape[:2]:
             first, this = ("{1}x{0}".format(*image.shape) for image in (images[0], images[-1]))
             raise UserError(
@@ -32,7 +42,7 @@ def stack_pictures(
 
 
 def _as_rgb(
-    name: object, image: Image.Image, image_size: int | None
+    name: object, image: Image.Image, framing: Framing
 ) -> UInt8[np.ndarray, "height width 3"]:
     if image.mode.startswith("I"):
         # Pillow would clip 16-bit grey to white rather than scale it.
@@ -44,6 +54,11 @@ def _as_rgb(
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
-    if image_size:
-        image = ImageOps.fit(image, (image_size, image_size), Image.Resampling.LANCZOS)
+    if side := framing.crop:
+        if side > min(image.size):
+            raise UserError(f"{name} is {image.width}x{image.height}, too small to crop to {side}.")
+        left, top = ((length - side) // 2 for length in image.size)
+        image = image.crop((left, top, left + side, top + side))
+    if framing.size:
+        image = ImageOps.fit(image, (framing.size, framing.size), Image.Resampling.LANCZOS)
     return np.asarray(image)

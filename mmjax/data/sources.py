@@ -10,6 +10,7 @@ from mmjax.data import arrays, cifar, folders, idx
 from mmjax.data.builtin import BUILTIN
 from mmjax.data.dataset import Dataset, Source, concatenate
 from mmjax.data.downloads import DOWNLOADS, fetch
+from mmjax.data.pictures import Framing
 from mmjax.data.splits import split_source
 from mmjax.data.tfds import read_tfds
 from mmjax.errors import UserError, explaining, look_up
@@ -34,7 +35,11 @@ _DAMAGED = (
 
 
 def load_data(
-    source: str | Path, split: str | None = None, *, image_size: int | None = None
+    source: str | Path,
+    split: str | None = None,
+    *,
+    image_size: int | None = None,
+    crop: int | None = None,
 ) -> Dataset:
     """Loads uint8 NHWC images or float32 rows, with their labels if there are any.
 
@@ -43,20 +48,23 @@ def load_data(
             file, idx files, or CIFAR-10's original files.
         split: "train", "validation" or "test". By default, everything in the source's order.
         image_size: Crops and resizes the images of a folder or of tfds to a square of this side.
+        crop: The side of the central square that is taken first, if not the largest.
     """
-    found = read_source(source, image_size)
+    found = read_source(source, image_size, crop)
     if split is not None:
         return look_up(split_source(found)._asdict(), split, "split").load()
     return found.train if found.test is None else concatenate([found.train, found.test])
 
 
-def read_source(source: str | Path, image_size: int | None = None) -> Source:
-    path = Path(source).expanduser()
+def read_source(
+    source: str | Path, image_size: int | None = None, crop: int | None = None
+) -> Source:
+    path, framing = Path(source).expanduser(), Framing(image_size, crop)
     if isinstance(source, str) and source in BUILTIN:
         found = Source(BUILTIN[source]())
     elif isinstance(source, str) and source.startswith(_TFDS):
         with explaining(f"Cannot read {source}"):
-            found = read_tfds(source.removeprefix(_TFDS), image_size)
+            found = read_tfds(source.removeprefix(_TFDS), framing)
     else:
         if source in DOWNLOADS and not path.exists():
             path = fetch(str(source))
@@ -66,26 +74,26 @@ def read_source(source: str | Path, image_size: int | None = None) -> Source:
                 f"tfds:NAME, or one of: {', '.join([*BUILTIN, *DOWNLOADS])}."
             )
         try:
-            found = _read_path(path, image_size)
+            found = _read_path(path, framing)
         except _DAMAGED as error:
             raise UserError(f"Cannot read {path}: {error}") from None
     shape = found.train.examples.shape[1:]
     if found.test is not None and found.test.examples.shape[1:] != shape:
         raise UserError(f"The training and test examples of {source} differ in shape.")
-    if image_size and shape[:-1] != (image_size, image_size):
+    if (side := image_size or crop) and shape[:-1] != (side, side):
         raise UserError(
-            f"image_size resizes folders and tfds only, and {source} has shape {shape}."
+            f"image_size and crop are for folders and tfds, and {source} has shape {shape}."
         )
     return found
 
 
-def _read_path(path: Path, image_size: int | None) -> Source:
+def _read_path(path: Path, framing: Framing) -> Source:
     if path.is_dir():
         if idx.image_files(path):
             return idx.read_idx_folder(path)
         if cifar.batch_files(path):
             return cifar.read_cifar_folder(path)
-        return folders.read_image_folder(path, image_size)
+        return folders.read_image_folder(path, framing)
     for ending, read in _FILE_READERS.items():
         if path.name.lower().endswith(ending):
             return read(path)

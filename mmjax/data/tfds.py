@@ -9,14 +9,14 @@ import numpy as np
 from PIL import Image
 
 from mmjax.data.dataset import Dataset, Source
-from mmjax.data.pictures import stack_pictures
+from mmjax.data.pictures import Framing, stack_pictures
 from mmjax.errors import UserError
 from mmjax.storage.samples import to_picture
 
 _CHUNK = 1_024
 
 
-def read_tfds(name: str, image_size: int | None) -> Source:
+def read_tfds(name: str, framing: Framing) -> Source:
     """Reads the splits `train` and `test`, or else `validation`. It prepares them if need be."""
     builder = _prepared(name)
     sizes = {split: info.num_examples for split, info in builder.info.splits.items()}
@@ -35,7 +35,7 @@ def read_tfds(name: str, image_size: int | None) -> Source:
                     labels.append(record.get(label))
                     yield f"{split} image {number}", to_picture(record[image])
 
-    images = stack_pictures(pictures(), sum(sizes[split] for split in splits), image_size)
+    images = stack_pictures(pictures(), sum(sizes[split] for split in splits), framing)
     parts = [slice(sizes["train"]), slice(sizes["train"], None)][: len(splits)]
     return Source(*(Dataset(images[p], np.array(labels[p]) if label else None) for p in parts))
 

@@ -10,10 +10,13 @@ from ml_collections import ConfigDict
 
 from mmjax.data.splits import Splits
 from mmjax.errors import UserError
+from mmjax.experiment.config.defaults import NETWORKS
 from mmjax.experiment.config.loading import flatten
-from mmjax.experiment.correctors import CORRECTORS, corrected_steps
+from mmjax.experiment.correctors import CORRECTORS
 from mmjax.experiment.features import FEATURES
 from mmjax.experiment.frozen import Frozen
+from mmjax.experiment.marginals import corrected_steps
+from mmjax.experiment.swf import TASKS
 from mmjax.flows.couplings import COUPLINGS
 from mmjax.flows.solvers import SOLVERS
 from mmjax.metrics.statistics import CRITERIA
@@ -38,6 +41,9 @@ _SIZE: Rule = (lambda v: isinstance(v, int | float) and 0 <= v < math.inf, "a nu
 
 # The first pattern that matches a key gives its rule. A tuple's rule is for each of its items.
 _RULES: dict[str, Rule] = {
+    "method": _one_of(["marginal_matching", "swf"]),
+    "swf.task": _one_of(TASKS),
+    "*.at_steps": _whole(-1),
     "flow.coupling": _one_of(COUPLINGS),
     "*.kind": _one_of(NETS),
     "*.solver*": _one_of(SOLVERS),
@@ -46,14 +52,16 @@ _RULES: dict[str, Rule] = {
     "schedule.metric": _one_of(CRITERIA),
     "evaluation.features": _one_of(FEATURES),
     "evaluation.reference": _one_of(["test", "train"]),
-    **dict.fromkeys(["*.count", "*.width"], _whole(2)),
-    **dict.fromkeys(["*.at_steps", "*.attention_levels", "pretrained.head*"], _whole(0)),
+    **dict.fromkeys(["*.count", "*.width", "*.particles", "*.knots"], _whole(2)),
+    **dict.fromkeys(["*.attention_levels", "pretrained.head*"], _whole(0)),
     **dict.fromkeys(["*batch_size", "*.train_steps", "*.checkpoint_every", "*.steps"], _whole(1)),
     **dict.fromkeys(["*.depth", "*.multipliers", "*.head_channels"], _whole(1)),
-    **dict.fromkeys(["*.groups", "*.fold"], _whole(1)),
+    **dict.fromkeys(["*.groups", "*.fold", "*.windows", "sliced.directions"], _whole(1)),
     **dict.fromkeys(["*.learning_rate", "*.clip_norm", "*.sigma", "*_epsilon"], _POSITIVE),
     **dict.fromkeys(["*.dropout", "*.ema_decay", "*_fraction"], _FRACTION),
-    **dict.fromkeys(["data.source", "flow.pretrained", "*_weights"], (lambda value: True, "text")),
+    **dict.fromkeys(
+        ["data.source", "flow.pretrained", "*_weights", "*.mask"], (lambda value: True, "text")
+    ),
     "*": _SIZE,
 }
 
@@ -66,11 +74,16 @@ def check_config(config: ConfigDict) -> None:
     for name in _trained(config):
         _check_network(name, config[name])
     _require(config.evaluation.reference_count != 1, "evaluation.reference_count cannot be 1.")
+    _require(bool(config.sliced.windows), "sliced.windows needs a side or more.")
+    _require(
+        not (config.method == "swf" and config.flow.pretrained),
+        "flow.pretrained is for method=marginal_matching.",
+    )
     steps = config.sampler.steps
     for name in config.correctors:
         _require(
             max(corrected_steps(config, name)) <= steps,
-            f"{name}.at_steps must be from 0 to sampler.steps, which is {steps}.",
+            f"{name}.at_steps must be from 0 to sampler.steps, which is {steps}, or -1.",
         )
     for name in config.schedule.presets:
         preset = PRESETS[name]
@@ -84,18 +97,22 @@ def check_config(config: ConfigDict) -> None:
 
 
 def check_data(config: ConfigDict, splits: Splits) -> None:
-    least = 2 if config.flow.pretrained else config.flow.batch_size
+    trains_flow = "flow" in _trained(config)
+    least = config.flow.batch_size if trains_flow else 2
     _require(
         len(splits.train) >= least and len(splits.test) >= 2,
         f"{config.data.source} gives {len(splits.train)} training and {len(splits.test)} test "
         f"examples, but a run needs {least} and 2. "
-        + ("Add data." if config.flow.pretrained else "Lower flow.batch_size, or add data."),
+        + ("Lower flow.batch_size, or add data." if trains_flow else "Add data."),
     )
-    _require(
-        len(splits.validation) >= 2 or not (config.correctors and config.schedule.max_corrections),
-        "Tuning needs at least 2 validation examples. Raise data.validation_fraction, "
-        "or set schedule.max_corrections=0.",
-    )
+    if config.method == "swf":
+        _check_task(config, splits)
+    elif config.correctors and config.schedule.max_corrections:
+        _require(
+            len(splits.validation) >= 2,
+            "Tuning needs at least 2 validation examples. Raise data.validation_fraction, "
+            "or set schedule.max_corrections=0.",
+        )
     if len(splits.train.example_shape) != 3:
         for_images = {f"{n}.net.kind": config[n].net.kind == "unet" for n in _trained(config)}
         for_images |= {key: config[key] for key in ("data.flip", "classifier.clip_final")}
@@ -123,7 +140,23 @@ def check_flow(config: ConfigDict, splits: Splits, frozen: Frozen) -> None:
 
 
 def _trained(config: ConfigDict) -> tuple[str, ...]:
-    return config.correctors if config.flow.pretrained else ("flow", *config.correctors)
+    """Returns the sections of the networks that this run trains."""
+    used = config.correctors if config.flow.pretrained else ("flow", *config.correctors)
+    return () if config.method == "swf" else tuple(name for name in used if name in NETWORKS)
+
+
+def _check_task(config: ConfigDict, splits: Splits) -> None:
+    labels = splits.train.dataset.labels
+    _require(config.swf.examples != 1, "swf.examples cannot be 1.")
+    _require(
+        config.swf.task != "classes" or (labels is not None and labels.ndim == 1),
+        f"swf.task=classes needs a label for each example, and {config.data.source} has none.",
+    )
+    _require(
+        config.swf.task != "inpainting"
+        or (len(splits.train.example_shape) == 3 and len(splits.validation) > 0),
+        "swf.task=inpainting needs images, and a data.validation_fraction of them to inpaint.",
+    )
 
 
 def _check_network(name: str, section: ConfigDict) -> None:

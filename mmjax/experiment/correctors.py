@@ -1,102 +1,27 @@
-"""The corrector stage, and the table of the correctors that a config can name."""
+"""The table of the correctors that a config can name."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
-import flax.linen as nn
-import jax
-import numpy as np
-from jax.tree_util import Partial
-from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
-from mmjax.correctors.classifier import classifier_displacement, classifier_loss
-from mmjax.correctors.score import score_displacement, score_loss
-from mmjax.experiment.candidates import base_candidate
 from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.marginals import marginal_inputs, marginals
-from mmjax.experiment.networks import build_net, build_recipe, training_inputs
-from mmjax.experiment.workdir import stage
-from mmjax.fields import Field, field_arguments
-from mmjax.fitting.marginals import MarginalBatches
-from mmjax.fitting.training import Loss, steps_done, train
-from mmjax.nets.classifier import Classifier
+from mmjax.experiment.network_correctors import fit_network, load_network
+from mmjax.experiment.sliced_corrector import fit_sliced, load_sliced
+from mmjax.fields import Field
 
 
-class Design(NamedTuple):
-    """A corrector before training.
+class Corrector(NamedTuple):
+    """How to fit one for a flow, how to load it from its stage, and the paper's count of calls."""
 
-    Its loss takes the marginals named in `sides`, in order, and `settings` as keywords.
-    """
-
-    net: nn.Module
-    loss: Loss
-    settings: dict[str, Any]
-    sides: tuple[str, ...]
-    displacement: Field
+    fit: Callable[[Context, Trained, str], Trained]
+    load: Callable[[ConfigDict, str, tuple[int, ...], Path], Field]
     nfe: int
 
-    def with_weights(self, weights: PyTree) -> Field:
-        return Partial(_precise(self.displacement), Partial(self.net.apply, weights))
 
-
-def _score(section: ConfigDict) -> Design:
-    settings = {"sigma": section.sigma}
-    displacement = partial(score_displacement, **settings)
-    return Design(build_net(section), score_loss, settings, ("backward",), displacement, nfe=1)
-
-
-def _classifier(section: ConfigDict) -> Design:
-    keys = ("sigma", "pgd_radius", "pgd_steps", "input_noise", "clip_final")
-    net, settings = Classifier(build_net(section)), {key: section[key] for key in keys}
-    sides = ("backward", "forward")
-    return Design(net, classifier_loss, settings, sides, classifier_displacement, nfe=2)
-
-
-CORRECTORS: dict[str, Callable[[ConfigDict], Design]] = {"score": _score, "classifier": _classifier}
-
-
-def design_of(config: ConfigDict, name: str) -> Design:
-    return CORRECTORS[name](config[name])
-
-
-def _precise(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps a TPU from multiplying in bfloat16, whose steps are as large as a small sigma."""
-
-    def precise(*arguments: Any) -> Any:
-        with jax.default_matmul_precision("high"):
-            return function(*arguments)
-
-    return precise
-
-
-def corrected_steps(config: ConfigDict, name: str) -> tuple[int, ...]:
-    """Returns the numbers of the grid times that a corrector is trained for."""
-    return tuple(sorted(set(config[name].at_steps or range(config.sampler.steps + 1))))
-
-
-def fit_corrector(run: Context, flow: Trained, name: str) -> Trained:
-    section, design = run.config[name], design_of(run.config, name)
-    steps = corrected_steps(run.config, name)
-    inputs = training_inputs(section) | {
-        "loss": design.settings,
-        "marginals": {side: marginal_inputs(run, flow, side, steps) for side in design.sides},
-    }
-    folder = stage(run.workdir, name, inputs)
-    # A finished corrector needs no marginals, which users may have deleted for their size.
-    sides = () if steps_done(folder) == section.train_steps else design.sides
-    stores = [marginals(run, flow, side, steps) for side in sides]
-    grid = base_candidate(run.config).sampler(flow.field, run.units.shape).grid
-    times = np.asarray(grid)[list(steps)]
-    weights = train(
-        design.net,
-        field_arguments(run.units.shape),
-        _precise(partial(design.loss, **design.settings)),
-        MarginalBatches(stores, times, run.seed(f"{name} data")),
-        build_recipe(section),
-        seed=run.seed(name),
-        directory=folder,
-        name=name,
-    )
-    return Trained(design.with_weights(weights), folder, name)
+CORRECTORS = {
+    "score": Corrector(fit_network, load_network, nfe=1),
+    "classifier": Corrector(fit_network, load_network, nfe=2),
+    "sliced": Corrector(fit_sliced, load_sliced, nfe=0),
+}

@@ -1,23 +1,22 @@
 """The evaluation stage: one row a sampler, each corrected one beside its best plain rival."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
 
-from mmjax.data.dataset import Dataset, Subset
 from mmjax.experiment.candidates import Candidate, base_candidate, plain_rivals
 from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.correctors import design_of
-from mmjax.experiment.judge import Judge, find_copies
+from mmjax.experiment.correctors import CORRECTORS
 from mmjax.experiment.schedules import Schedules
+from mmjax.experiment.scoring import Scorer
 from mmjax.experiment.workdir import stage
 from mmjax.fitting.bulk import DivergenceError, draw_examples, sample_batches
 from mmjax.storage.files import read_record, write_record
-from mmjax.storage.samples import read_npz, write_npz
+from mmjax.storage.samples import write_npz
 
 Row: TypeAlias = dict[str, Any]
 
@@ -27,12 +26,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Returns the measured part of results.json."""
     config, settings = run.config, run.config.evaluation
-    reference, real = run.splits.test, run.splits.train
-    if settings.reference == "train":
-        reference, real = real, reference
-    reference = reference.at_most(settings.reference_count or len(reference))
-    real = real.at_most(settings.count)
-    bench = _Bench(run, flow, correctors, Judge(reference, run.features))
+    bench = _Bench(run, flow, correctors, Scorer(run))
 
     base = base_candidate(config)
     names = {base._replace(plan=p): f"{base.plain_name}+{n}" for n, p in schedules.plans.items()}
@@ -55,21 +49,19 @@ def evaluate(
     return {
         "rows": rows,
         "chosen": names.get(schedules.chosen, schedules.chosen.plain_name),
-        "real": {"count": len(real), "metrics": bench.real_metrics(real)},
-        "reference": {"split": settings.reference, "count": len(reference)},
-        "protocol": run.features.protocol,
+        **bench.scorer.summary(),
         "diverged": diverged,
     }
 
 
 @dataclass(frozen=True)
 class _Bench:
-    """Draws and measures samplers on the same noise. Each of the two is a stage for each row."""
+    """Draws every row from the same noise, each in a stage of its own."""
 
     run: Context
     flow: Trained
     correctors: Mapping[str, Trained]
-    judge: Judge
+    scorer: Scorer
 
     def row(self, name: str, candidate: Candidate) -> Row:
         run, plan = self.run, candidate.plan
@@ -90,26 +82,8 @@ class _Bench:
             "corrector": plan[0].corrector if plan else None,
             "corrections": [entry._asdict() for entry in plan],
             **read_record(record),
-            "metrics": self._metrics(folder.name, lambda: Subset.whole(Dataset(read_npz(samples)))),
-            "samples": samples.relative_to(run.workdir).as_posix(),
+            **self.scorer.of_row(samples),
         }
-
-    def real_metrics(self, real: Subset) -> dict[str, float]:
-        """Training examples are all copies, so the chance rate of those is the test split's."""
-        test = self.run.splits.test
-        name = [self.flow.folder.name, real.digest(), test.digest()]
-        return self._metrics(name, lambda: real, suspects=test)
-
-    def _metrics(
-        self, name: object, read: Callable[[], Subset], suspects: Subset | None = None
-    ) -> dict[str, float]:
-        run, inputs = self.run, {"examples": name, "protocol": self.judge.protocol}
-        record = stage(run.workdir, "metrics", inputs, announce=False) / "metrics.json"
-        if not record.exists():
-            examples, train, flip = read(), run.splits.train, run.config.data.flip
-            _, nearest = find_copies(suspects or examples, train, run.units, flip)
-            write_record(record, self.judge.metrics(examples) | {"copies": nearest.copies})
-        return read_record(record)
 
     def _draw(self, name: str, candidate: Candidate, path: Path) -> dict[str, Any]:
         config, units, count = self.run.config, self.run.units, self.run.config.evaluation.count
@@ -123,7 +97,7 @@ class _Bench:
         seconds = (time.perf_counter() - started) / count
         calls = sampler.flow_calls
         return {
-            "nfe": calls + sum(design_of(config, e.corrector).nfe for e in candidate.plan),
+            "nfe": calls + sum(CORRECTORS[e.corrector].nfe for e in candidate.plan),
             "cost": round(calls + sampler.correction_cost, 3),
             "seconds": seconds,
         }

@@ -54,9 +54,10 @@ def find_flow(name: str, *, ema: bool, heads: int, head_channels: int) -> Frozen
 
 
 def flow_of_run(workdir: Path, results: dict[str, Any]) -> Frozen:
-    units, folder = Units.from_record(results["units"]), workdir / "stages"
-    folder /= results["networks"]["flow"]
-    config = complete(results["config"])
+    config, units = complete(results["config"]), Units.from_record(results["units"])
+    if config.method == "swf":
+        raise UserError("it holds a sliced flow, which has no velocity. Open it with mmjax.load.")
+    folder = workdir / "stages" / results["networks"]["flow"]
     if not config.flow.pretrained:
         net, kind = build_net(config.flow), results["rows"][0]["flow"]
         weights = trained_weights(net, field_arguments(units.shape), folder)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from ml_collections import ConfigDict
 
 from mmjax.data.batches import examples_at
 from mmjax.experiment.candidates import base_candidate
@@ -13,6 +14,12 @@ from mmjax.experiment.workdir import stage
 from mmjax.fitting.marginals import fill_store
 from mmjax.randomness import sample_keys, source_noise
 from mmjax.storage.marginal_store import MarginalStore
+
+
+def corrected_steps(config: ConfigDict, name: str) -> tuple[int, ...]:
+    """Returns the numbers of the grid times that a corrector is fitted for. -1 is the last."""
+    last = config.sampler.steps
+    return tuple(sorted({last if n == -1 else n for n in config[name].at_steps or range(last + 1)}))
 
 
 def marginal_inputs(

@@ -1,4 +1,7 @@
-"""A run: data → flow → marginals → correctors → schedules → evaluation → report."""
+"""A run: data → flow → marginals → correctors → schedules → evaluation → report.
+
+A run of a sliced-Wasserstein flow has the same ends, and `SlicedRun` between them.
+"""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -12,13 +15,14 @@ from mmjax.data.units import Units
 from mmjax.experiment.checks import check_config, check_data, check_flow
 from mmjax.experiment.config.loading import complete, load_config
 from mmjax.experiment.context import Context
-from mmjax.experiment.correctors import fit_corrector
+from mmjax.experiment.correctors import CORRECTORS
 from mmjax.experiment.evaluation import evaluate
 from mmjax.experiment.features import load_features
 from mmjax.experiment.flow import fit_flow, import_flow
-from mmjax.experiment.frozen import find_flow
+from mmjax.experiment.frozen import Frozen, find_flow
 from mmjax.experiment.report.page import render_report
 from mmjax.experiment.schedules import choose_schedules
+from mmjax.experiment.swf import SlicedRun
 from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, claim, stage
 from mmjax.storage.files import atomic_write, read_record, write_record
 
@@ -28,7 +32,7 @@ def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
     config = complete(config.to_dict()) if isinstance(config, ConfigDict) else load_config(config)
     workdir = Path(workdir).expanduser()
     check_config(config)
-    source = read_source(config.data.source, config.data.image_size)
+    source = read_source(config.data.source, config.data.image_size, config.data.crop)
     splits = split_source(source, config.data.validation_fraction)
     check_data(config, splits)
     frozen = None
@@ -42,19 +46,12 @@ def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
         config.evaluation.features, config.evaluation.feature_weights, splits.train, units
     )
     context = Context(config, workdir, splits, units, features)
+    sliced = SlicedRun(context) if config.method == "swf" else None
 
     with claim(workdir):
         write_record(workdir / CONFIG, {"config": config.to_dict()})
-        flow = import_flow(context, frozen.flow) if frozen else fit_flow(context)
-        correctors = {name: fit_corrector(context, flow, name) for name in config.correctors}
-        schedules = choose_schedules(context, flow, correctors)
-        trained = {"flow": flow} | correctors
-        results = evaluate(context, flow, correctors, schedules) | {
-            "tuning": schedules.tuning,
-            "networks": {name: network.folder.name for name, network in trained.items()},
-            "units": asdict(context.units),
-            "config": config.to_dict(),
-        }
+        results = sliced.results() if sliced else _marginal_matching(context, frozen)
+        results |= {"units": asdict(units), "config": config.to_dict()}
         page = render_report(results, workdir, splits.train)
         # The stage keeps these results when a run with other settings replaces the top ones.
         inputs = {key: results[key] for key in ("config", "networks", "real", "tuning")}
@@ -63,3 +60,12 @@ def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
                 file.write(page.encode())
             write_record(folder / RESULTS, results)
         return read_record(workdir / RESULTS)
+
+
+def _marginal_matching(run: Context, frozen: Frozen | None) -> dict[str, Any]:
+    flow = import_flow(run, frozen.flow) if frozen else fit_flow(run)
+    correctors = {name: CORRECTORS[name].fit(run, flow, name) for name in run.config.correctors}
+    schedules = choose_schedules(run, flow, correctors)
+    networks = {name: part.folder.name for name, part in ({"flow": flow} | correctors).items()}
+    results = evaluate(run, flow, correctors, schedules)
+    return results | {"tuning": schedules.tuning, "networks": networks}

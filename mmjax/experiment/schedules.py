@@ -8,8 +8,8 @@ import jax
 
 from mmjax.experiment.candidates import Candidate, base_candidate, plain_rivals
 from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.correctors import corrected_steps
 from mmjax.experiment.judge import Judge
+from mmjax.experiment.marginals import corrected_steps
 from mmjax.experiment.workdir import stage
 from mmjax.fitting.progress import progress_bar
 from mmjax.fitting.trials import Entry, Plan, Trials

@@ -21,6 +21,8 @@ from mmjax.storage.files import check_format, name_for, read_record, write_recor
 CONFIG, RESULTS, REPORT = "config.json", "results.json", "report.html"
 # In the stage of a flow that the run did not train.
 IMPORTED = "flow.safetensors"
+# Beside the samples of a sliced flow: grids of images for the report.
+PREVIEW = "pictures.safetensors"
 
 _log = logging.getLogger(__name__)
 

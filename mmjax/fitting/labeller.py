@@ -6,10 +6,11 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 from jax.tree_util import Partial
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray, Shaped
 
 from mmjax.data.batches import shuffled
 from mmjax.data.dataset import Subset
@@ -34,7 +35,22 @@ _LARGEST_SIDE = 64
 
 
 def labeller(data: Subset) -> Extractor:
-    """Returns the features of a classifier of `data`, which is trained once and cached."""
+    """Returns the features of a classifier of `data`."""
+    net, weights, _ = _trained(data)
+    network = Partial(partial(net.apply, method="features"), weights)
+    encode = Units.fit(data, standardise=False).encode
+    return Extractor(network, encode, {"weights": digest(weights), "resize": "none"})
+
+
+def predict_labels(data: Subset, images: Subset) -> Shaped[np.ndarray, " count"]:
+    """Returns the label that the classifier of `data` gives each of `images`."""
+    (net, weights, names), units = _trained(data), Units.fit(data, standardise=False)
+    logits = (jax.jit(net.apply)(weights, units.encode(batch)) for batch in images.batches())
+    return names[np.concatenate(list(logits)).argmax(axis=1)]
+
+
+def _trained(data: Subset) -> tuple[Labeller, Tensors, Shaped[np.ndarray, " classes"]]:
+    """Returns the network, its weights and its classes' labels. It trains once, and is cached."""
     labels, shape = data.dataset.labels, data.example_shape
     if labels is None or labels.ndim != 1 or len(np.unique(labels[data.indices])) < 2:
         raise UserError("they need images with class labels. Use dinov2 features.")
@@ -55,9 +71,7 @@ def labeller(data: Subset) -> Extractor:
             )
 
     inputs = {"images": data.digest(), "classes": digest({"": classes}), "recipe": asdict(RECIPE)}
-    weights = cached("classifiers", inputs, fit)
-    network = Partial(partial(net.apply, method="features"), weights)
-    return Extractor(network, units.encode, {"weights": digest(weights), "resize": "none"})
+    return net, cached("classifiers", inputs, fit), names
 
 
 def _loss(

@@ -44,7 +44,7 @@ def _squared_radii(x: Float[np.ndarray, "n features"]) -> Float[np.ndarray, " n"
 class Nearest(NamedTuple):
     """Each sample's nearest example, and the distance to it over that to the second nearest."""
 
-    index: Int[np.ndarray, " samples"]
+    rows: Int[np.ndarray, " samples"]
     ratio: Float[np.ndarray, " samples"]
 
     @property

@@ -82,7 +82,7 @@ class Sampler:
 
     def __call__(self, key: PRNGKeyArray, count: int, *, cond: PyTree | None = None) -> Batch:
         """Draws `count` samples in one batch. Sample i depends only on `key` and i."""
-        return self.from_keys(_one_key_each(key, count), cond=cond)
+        return self.from_keys(randomness.one_key_each(key, count), cond=cond)
 
     def from_keys(self, keys: Key[Array, " batch"], *, cond: PyTree | None = None) -> Batch:
         return self.from_noise(randomness.source_noise(keys, self.shape), keys, cond=cond)
@@ -93,7 +93,7 @@ class Sampler:
         x = as_state(x0)
         if x.shape[1:] != self.shape:
             raise UserError(f"Expected a batch of examples of shape {self.shape}, not {x.shape}.")
-        return self.run(x, None if key is None else _one_key_each(key, len(x)), cond=cond)
+        return self.run(x, None if key is None else randomness.one_key_each(key, len(x)), cond=cond)
 
     def run(
         self,
@@ -171,11 +171,3 @@ def _correct(
     if keys is None:
         return x + alpha * corrector(t, x)
     return x + alpha * corrector(t, x + beta * randomness.normal(keys, stream, x.shape[1:]))
-
-
-def _one_key_each(key: PRNGKeyArray, count: int) -> Key[Array, " batch"]:
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        key = jax.random.wrap_key_data(key)
-    if key.shape not in [(), (count,)]:
-        raise UserError(f"Give one key, or one for each of {count} samples, not {key.shape}.")
-    return key if key.ndim else randomness.sample_keys(key, np.arange(count))

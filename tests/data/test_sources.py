@@ -225,3 +225,13 @@ def test_empty_folders_cut_images_and_missing_paths_are_named(tmp_path):
         load_data(tmp_path)
     with pytest.raises(UserError, match=r"no data at 'digts'.*digits"):
         load_data("digts")
+
+
+def test_a_crop_takes_the_centre_before_resizing(tmp_path):
+    picture = np.zeros((218, 178), np.uint8)
+    picture[39:179, 19:159] = 200
+    Image.fromarray(picture).save(tmp_path / "face.png")
+    cropped = load_data(tmp_path, image_size=64, crop=140).examples
+    np.testing.assert_array_equal(cropped, np.full((1, 64, 64, 1), 200))
+    with pytest.raises(UserError, match="too small to crop"):
+        load_data(tmp_path, crop=200)

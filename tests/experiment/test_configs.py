@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import mmjax
 from mmjax.experiment.checks import check_config
@@ -9,6 +10,13 @@ from mmjax.experiment.config.loading import flatten, override
 from tests.helpers import ROOT
 
 NAMES = sorted(path.stem for path in (ROOT / "configs").glob("*.py"))
+VARIANTS = ["cifar_swf:classes,full,", "mnist_swf:inpainting,"]
+SHAPES = {
+    "cifar10": (32, 32, 3),
+    "fashion_mnist": (28, 28),
+    "mnist": (28, 28),
+    "img_align_celeba": (218, 178, 3),
+}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -20,13 +28,15 @@ def test_each_config_is_valid_and_is_found_by_name_or_path(name):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("name", NAMES)
-def test_each_smoke_variant_runs(name, tmp_path):
-    config = mmjax.load_config(f"{name}:smoke")
-    shape = {"cifar10": (32, 32, 3), "fashion_mnist": (28, 28, 1)}.get(config.data.source)
-    if shape:
-        config.data.source = str(tmp_path / "images.npy")
-        np.save(config.data.source, np.random.default_rng(0).integers(0, 99, (200, *shape), "u1"))
+@pytest.mark.parametrize("spec", [*(f"{name}:" for name in NAMES), *VARIANTS])
+def test_each_smoke_variant_runs(spec, tmp_path):
+    config, name = mmjax.load_config(f"{spec}smoke"), spec.partition(":")[0]
+    if shape := SHAPES.get(config.data.source):
+        images = np.random.default_rng(0).integers(0, 99, (200, *shape), "u1")
+        config.data.source = str(tmp_path)
+        for n, image in enumerate(images):
+            (tmp_path / str(n % 2)).mkdir(exist_ok=True)
+            Image.fromarray(image).save(tmp_path / f"{n % 2}/{n}.png")
     rows = mmjax.run(config, tmp_path / "run")["rows"]
     assert all(np.isfinite(row["metrics"]["fd"]) for row in rows)
     papers_nfe = {"cifar_score": [41, 43, 51], "cifar_classifier": [42, 46, 50, 62]}

@@ -24,7 +24,7 @@ def refusal(capsys, *arguments):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--config=digts", "one of: cifar_classifier"),
+        ("--config=digts", "one of: celeba_swf"),
         ("--config=digits:tiny", "only variant is :smoke"),
         ("--config.seed=1", "Give --config"),
         ("--workdir=nowhere", "No run has started"),
@@ -38,6 +38,13 @@ def refusal(capsys, *arguments):
             "--config=digits --config.evaluation.features=inception "
             "--config.evaluation.feature_weights=lost.pth",
             "lost.pth",
+        ),
+        ("--config=celeba_swf:classes", "one of: inpainting"),
+        ("--config=mnist_swf:classes --config.data.source=checkerboard", "needs a label"),
+        ("--config=mnist_swf:inpainting --config.data.source=moons", "needs images"),
+        (
+            "--config=mnist_swf:inpainting,smoke --config.data.source=digits --config.swf.mask=top",
+            "one of bottom, right, centre, or a picture",
         ),
         ("compare digits moons", "must be the same"),
         ("compare digits digits --features=vgg", "Choose from: pixels"),

@@ -52,7 +52,7 @@ def test_a_collapsed_model_has_precision_but_no_recall():
 def test_the_nearest_example_does_not_depend_on_the_batches(seed, count, parts):
     x, y = two_sets(seed, 9, count)
     found, distances = nearest(x, np.array_split(y, min(parts, count))), cdist(x, y)
-    np.testing.assert_array_equal(found.index, distances.argmin(axis=1))
+    np.testing.assert_array_equal(found.rows, distances.argmin(axis=1))
     np.testing.assert_allclose(found.ratio, np.divide(*np.sort(distances)[:, :2].T))
 
 
@@ -61,7 +61,7 @@ def test_noisy_copies_are_found_even_of_examples_that_repeat():
     train, fresh = random.normal(size=(100, 64)), random.normal(size=(30, 64))
     samples = np.concatenate([train[:10] + 0.1 * fresh[:10], fresh])
     found = nearest(samples, [train, train[:5], train[:5]])
-    assert (found.copies, list(found.index[:10])) == (0.25, list(range(10)))
+    assert (found.copies, list(found.rows[:10])) == (0.25, list(range(10)))
 
 
 def test_statistics_count_every_row_and_keep_a_fair_few_whatever_the_batches(monkeypatch):

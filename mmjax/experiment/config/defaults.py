@@ -11,11 +11,13 @@ NETWORKS = ("flow", "score", "classifier")
 def default_config() -> ConfigDict:
     """Returns the settings that an experiment's config starts from. Unknown keys are refused."""
     settings = {
+        "method": "marginal_matching",
         "seed": 0,
         "batch_size": 512,
         "data": {
             "source": "",
             "image_size": 0,
+            "crop": 0,
             "flip": False,
             "standardise": True,
             "validation_fraction": 0.15,
@@ -35,6 +37,17 @@ def default_config() -> ConfigDict:
             "pgd_steps": 2,
             "input_noise": 0.0,
             "clip_final": False,
+        },
+        "sliced": {"at_steps": (-1,), "directions": 2_000, "windows": (7, 4, 2, 1), "knots": 16},
+        "swf": {
+            "task": "unconditional",
+            "mask": "bottom",
+            "examples": 0,
+            "particles": 40_000,
+            "directions": 0,
+            "knots": 16,
+            "ablation": False,
+            "max_record_gb": 4.0,
         },
         "schedule": {
             "presets": (),
@@ -92,6 +105,8 @@ def shrink(config: ConfigDict) -> None:
         section.net.update(width=16, depth=1, multipliers=(1,), head_channels=16, groups=4, fold=4)
         section.net.attention_levels = ()
     config.classifier.pgd_steps = min(config.classifier.pgd_steps, 1)
+    config.sliced.directions = min(config.sliced.directions, 500)
+    config.swf.update(examples=500, particles=500, directions=5_000)
     config.marginals.update(backward_count=128, forward_count=128)
     config.schedule.update(count=128, max_corrections=min(config.schedule.max_corrections, 1))
     config.evaluation.update(count=64, reference_count=1_000, every_step_count=False)

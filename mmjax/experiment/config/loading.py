@@ -2,6 +2,8 @@
 
 import ast
 import difflib
+import inspect
+import re
 import runpy
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,11 +20,19 @@ _CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 
 
 def load_config(spec: str | Path) -> ConfigDict:
-    """Loads a config file, or a packaged config by name. `:smoke` after either shrinks it."""
-    path, variant = _locate(str(spec))
+    """Loads a config file, or a packaged config by name, with any variants: `name:a,b`.
+
+    The variant `smoke` shrinks any config. Others are the arguments of its `get_config`.
+    """
+    path, variants = _locate(str(spec))
+    own = [variant for variant in variants if variant != "smoke"]
     try:
         get_config = runpy.run_path(str(path))["get_config"]
-        config = get_config()
+        if own and not inspect.signature(get_config).parameters:
+            raise UserError("Its only variant is :smoke.")
+        config = get_config(*own)
+    except UserError as error:
+        raise UserError(f"Cannot load the config {spec}. {error}") from error
     except Exception as error:
         raise UserError(
             f"{path} must define a get_config() that runs, but gave {error!r}."
@@ -30,14 +40,14 @@ def load_config(spec: str | Path) -> ConfigDict:
     if not isinstance(config, ConfigDict):
         raise UserError(f"get_config() in {path} must return a ConfigDict.")
     config = complete(config.to_dict())
-    if variant:
+    if "smoke" in variants:
         shrink(config)
     return config
 
 
 def config_name(spec: str) -> str:
-    path, variant = _locate(spec)
-    return f"{path.stem}-{variant}" if variant else path.stem
+    path, variants = _locate(spec)
+    return "-".join([path.stem, *variants])
 
 
 def complete(settings: Mapping[str, Any]) -> ConfigDict:
@@ -69,16 +79,13 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}", value
 
 
-def _locate(spec: str) -> tuple[Path, str]:
-    name = spec.removesuffix(":smoke")
+def _locate(spec: str) -> tuple[Path, list[str]]:
+    name, *variants = re.split(r":(?=[\w,]+$)", spec)
     for path in (Path(name).expanduser(), _CONFIGS / f"{name}.py"):
         if path.is_file():
-            return path, "" if name == spec else "smoke"
+            return path, re.findall(r"\w+", "".join(variants))
     packaged = ", ".join(sorted(path.stem for path in _CONFIGS.glob("[!_]*.py")))
-    raise UserError(
-        f"There is no config {spec!r}. Give a file, or one of: {packaged}. "
-        "The only variant is :smoke."
-    )
+    raise UserError(f"There is no config {name!r}. Give a file, or one of: {packaged}.")
 
 
 def _current(config: ConfigDict, key: str) -> Any:

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +12,16 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from mmjax.data.dataset import Dataset, Examples, Subset
+from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
 from mmjax.experiment.judge import find_copies
 from mmjax.experiment.report import pictures, plots, table
+from mmjax.experiment.scoring import stored_samples
+from mmjax.experiment.workdir import PREVIEW
 from mmjax.fitting.training_log import read_history
 from mmjax.fitting.trials import read_trials
 from mmjax.storage.samples import read_npz, to_picture
+from mmjax.storage.tensors import read_tensors
 
 _IMAGES_SHOWN = 48
 _POINTS_SHOWN = 2_000
@@ -35,19 +39,19 @@ def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    headline = table.headline(results)
+    headline, sliced = table.headline(results), table.is_sliced(results)
     return environment.get_template("report.html.jinja").render(
         results=results,
         title=Path(results["config"]["data"]["source"]).name,
         images=real.ndim == 4,
-        header=table.header(results),
         distance=table.distance_name(results),
-        headline=table.cells(results, headline),
-        every_row=table.cells(results, results["rows"]),
+        headline=table.columns(results, headline),
+        every_row=table.columns(results, results["rows"]),
         notes=table.notes(results),
-        sample_groups=list(_sample_groups(results, workdir, real)),
+        sliced=sliced,
+        sample_groups=list((_sliced_groups if sliced else _sample_groups)(results, workdir, real)),
         neighbours=[_neighbours(results, workdir, train)] if real.ndim == 4 else [],
-        curves=list(_curves(results, workdir)),
+        curves=[] if sliced else list(_curves(results, workdir)),
         config=json.dumps(results["config"], indent=2, ensure_ascii=False),
     )
 
@@ -59,11 +63,7 @@ def _sample_groups(
     shown = _IMAGES_SHOWN if real.ndim == 4 else _POINTS_SHOWN
     paths = {row["name"]: workdir / row["samples"] for row in results["rows"]}
 
-    def show(caption: str, examples: Examples) -> _Panel:
-        if real.ndim == 4:
-            return _panel(caption, pictures.mosaic(examples[:shown]))
-        return _panel(caption, plots.scatter(examples[:shown], real))
-
+    show = partial(_show, real)
     base = results["rows"][0]["name"]
     before = read_npz(paths[base])[:shown]
     yield [show("Real training data", real), show(f"{base}, uncorrected", before)]
@@ -81,13 +81,31 @@ def _sample_groups(
             yield [rival, show(row["name"], after), difference]
 
 
+def _sliced_groups(
+    results: dict[str, Any], workdir: Path, real: Examples
+) -> Iterator[list[_Panel]]:
+    """Yields real data with each flow's new samples, then the pictures of the whole method's."""
+    paths = {row["name"]: workdir / row["samples"] for row in results["rows"]}
+    drawn = (_show(real, name, read_npz(path)) for name, path in paths.items())
+    yield [_show(real, "Real training data", real), *drawn]
+    if real.ndim == 4:
+        grids, _ = read_tensors(paths[results["chosen"]].with_name(PREVIEW))
+        yield [_panel(c, pictures.mosaic(np.concatenate(g), g.shape[1])) for c, g in grids.items()]
+
+
+def _show(real: Examples, caption: str, examples: Examples) -> _Panel:
+    if real.ndim == 4:
+        return _panel(caption, pictures.mosaic(examples[:_IMAGES_SHOWN]))
+    return _panel(caption, plots.scatter(examples[:_POINTS_SHOWN], real))
+
+
 def _neighbours(results: dict[str, Any], workdir: Path, train: Subset) -> _Panel:
     (row,) = (row for row in results["rows"] if row["name"] == results["chosen"])
-    samples = Subset.whole(Dataset(read_npz(workdir / row["samples"])))
+    samples = stored_samples(workdir / row["samples"])
     units, flip = Units.from_record(results["units"]), results["config"]["data"]["flip"]
     checked, nearest = find_copies(samples, train, units, flip)
     closest = np.argsort(nearest.ratio)[: _IMAGES_SHOWN // 2]
-    mirrored, rows = np.divmod(nearest.index[closest], len(train))
+    mirrored, rows = np.divmod(nearest.rows[closest], len(train))
     originals = np.where(mirrored[:, None, None, None], train[rows][:, :, ::-1], train[rows])
     pairs = np.stack([checked[closest], originals], axis=1).reshape(-1, *units.shape)
     caption = f"The likeliest copies of {row['name']}, each left of its nearest training image"

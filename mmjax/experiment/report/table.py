@@ -8,19 +8,19 @@ from tabulate import tabulate
 _PAGE_ONLY = ("ms/sample", "Precision", "Recall", "SWD")
 
 
+def is_sliced(results: dict[str, Any]) -> bool:
+    return results["config"]["method"] == "swf"
+
+
 def distance_name(results: dict[str, Any]) -> str:
     return "FID" if "fid" in results["rows"][0]["metrics"] else "FD"
-
-
-def header(results: dict[str, Any]) -> list[str]:
-    fd = distance_name(results)
-    metrics = [fd, "KID", "Precision", "Recall", "SWD", "Copies"]
-    return ["Sampler", "NFE", "Cost", "ms/sample", *metrics, "Best plain", f"Its {fd}", "Change"]
 
 
 def headline(results: dict[str, Any]) -> list[dict[str, Any]]:
     """Returns the corrected rows, the sampler that they correct, and their plain rivals."""
     rows = results["rows"]
+    if is_sliced(results):
+        return rows
     plain = [row for row in rows if row["corrector"] is None]
     best = min(plain, key=lambda row: row["metrics"]["fd"])
     shown = {plain[0]["name"], best["name"], results["chosen"], *(row["baseline"] for row in rows)}
@@ -28,18 +28,25 @@ def headline(results: dict[str, Any]) -> list[dict[str, Any]]:
     return sorted(chosen, key=lambda row: (row["corrector"] or "", row["cost"]))
 
 
-def cells(results: dict[str, Any], rows: list[dict[str, Any]]) -> list[list[str]]:
-    """Returns a line for real data, then one for each of `rows`, under the header."""
+def columns(results: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, list[str]]:
+    """Returns each column that has any cells: one for real data, then one for each of `rows`."""
+    fd, real = distance_name(results), results["real"]
     fds = {row["name"]: row["metrics"]["fd"] for row in results["rows"]}
-    real = results["real"]
-    lines = [[f"real data ({real['count']:,})", "", "", "", *_metrics(real), "", "", ""]]
+    lines = []
     for row in rows:
-        work = [str(row["nfe"]), f"{row['cost']:.2f}", f"{1e3 * row['seconds']:.3g}"]
-        rival, comparison = row["baseline"], ["", "", ""]
-        if rival and fds[rival]:
-            comparison = [rival, _figure(fds[rival]), f"{fds[row['name']] / fds[rival] - 1:+.1%}"]
-        lines.append([row["name"], *work, *_metrics(row), *comparison])
-    return lines
+        line = {"Sampler": row["name"]}
+        if is_sliced(results):
+            line["Directions"] = f"{row['directions']:,}"
+        else:
+            line |= {"NFE": str(row["nfe"]), "Cost": f"{row['cost']:.2f}"}
+        line |= {"ms/sample": f"{1e3 * row['seconds']:.3g}"} | _metrics(row["metrics"], fd)
+        if (rival := row["baseline"]) and fds[rival]:
+            change = f"{fds[row['name']] / fds[rival] - 1:+.1%}"
+            line |= {"Best plain": rival, f"Its {fd}": _figure(fds[rival]), "Change": change}
+        lines.append(line)
+    names = max(lines, key=len)
+    lines.insert(0, {"Sampler": f"real data ({real['count']:,})"} | _metrics(real["metrics"], fd))
+    return {name: [line.get(name, "") for line in lines] for name in names}
 
 
 def notes(results: dict[str, Any]) -> list[str]:
@@ -52,17 +59,21 @@ def notes(results: dict[str, Any]) -> list[str]:
 
 
 def as_text(results: dict[str, Any]) -> str:
-    columns = zip(header(results), *cells(results, headline(results)), strict=True)
-    shown = {name: column for name, *column in columns if name not in _PAGE_ONLY}
+    shown = {k: v for k, v in columns(results, headline(results)).items() if k not in _PAGE_ONLY}
     table = tabulate(shown, "keys", "github", disable_numparse=True)
     return "\n".join([table, "", f"Features: {results['protocol']['features']}.", *notes(results)])
 
 
-def _metrics(row: dict[str, Any]) -> list[str]:
-    m = row["metrics"]
-    kid = f"{m['kid']:.3g} ± {m['kid_se']:.2g}"
-    shares = [f"{m['precision']:.2f}", f"{m['recall']:.2f}"]
-    return [_figure(m["fd"]), kid, *shares, _figure(m["swd"]), f"{m['copies']:.1%}"]
+def _metrics(metrics: dict[str, float], fd: str) -> dict[str, str]:
+    accuracy = metrics.get("class_accuracy")
+    return {
+        fd: _figure(metrics["fd"]),
+        "KID": f"{metrics['kid']:.3g} ± {metrics['kid_se']:.2g}",
+        "Precision": f"{metrics['precision']:.2f}",
+        "Recall": f"{metrics['recall']:.2f}",
+        "SWD": _figure(metrics["swd"]),
+        "Copies": f"{metrics['copies']:.1%}",
+    } | ({} if accuracy is None else {"Asked class": f"{accuracy:.1%}"})
 
 
 def _figure(value: float) -> str:

@@ -1,0 +1,47 @@
+"""The sliced corrector: a sliced-Wasserstein flow from forward to backward samples at each time.
+
+It has no network and no loss. Its displacement is the whole move, so alpha = 1 completes it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mmjax.fields import Batch, Time
+from mmjax.sliced.leg import Leg, Points, fit_leg
+from mmjax.sliced.pyramid import Stage
+
+
+def fit_transport(
+    forward: Batch,
+    backward: Batch,
+    stages: Sequence[Stage],
+    seed: Sequence[int],
+    *,
+    knots: int,
+    on_step: Callable[[int], object] = lambda directions: None,
+) -> list[Leg]:
+    legs, particles = [], Points(forward)
+    for number, stage in enumerate(stages):
+        leg, particles = fit_leg(
+            particles, Points(backward), stage, (*seed, number), knots=knots, on_step=on_step
+        )
+        legs.append(leg)
+    return legs
+
+
+def sliced_displacement(
+    times: Float[Array, " times"], transports: Sequence[Sequence[Leg]], t: Time, x: Batch
+) -> Batch:
+    """Replays the transport that was fitted nearest to `t`."""
+    branches = [partial(_replay, legs) for legs in transports]
+    return jax.lax.switch(jnp.abs(times - t).argmin(), branches, x) - x
+
+
+def _replay(legs: Sequence[Leg], x: Batch) -> Batch:
+    for leg in legs:
+        x = leg(Points(x)).x
+    return x

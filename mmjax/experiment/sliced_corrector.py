@@ -1,0 +1,57 @@
+"""The stage of the sliced corrector."""
+
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from ml_collections import ConfigDict
+
+from mmjax.correctors.sliced import fit_transport, sliced_displacement
+from mmjax.experiment.context import Context, Trained
+from mmjax.experiment.marginals import corrected_steps, marginal_inputs, marginals
+from mmjax.experiment.workdir import stage
+from mmjax.fields import Field
+from mmjax.fitting.progress import progress_bar
+from mmjax.flows.integrate import time_grid
+from mmjax.sliced.pyramid import as_grid, level_stages
+from mmjax.storage.legs import read_legs, write_legs
+
+_SIDES = ("forward", "backward")
+# Each marginal is held in memory while it is fitted to.
+_MOST_PATHS = 50_000
+
+
+def fit_sliced(run: Context, flow: Trained, name: str) -> Trained:
+    section, steps, shape = run.config[name], corrected_steps(run.config, name), run.units.shape
+    sides = {side: marginal_inputs(run, flow, side, steps) for side in _SIDES}
+    settings = {key: section[key] for key in ("directions", "windows", "knots")}
+    folder = stage(run.workdir, name, settings | {"marginals": sides})
+    particles = min(sides["forward"]["count"], _MOST_PATHS)
+    stages = level_stages(as_grid(shape), section.windows, section.directions, particles)
+
+    left = [(index, step) for index, step in enumerate(steps) if not _file(folder, step).exists()]
+    stores = [marginals(run, flow, side, steps) for side in _SIDES if left]
+    with progress_bar(name, "directions", len(left) * sum(s.directions for s in stages)) as bar:
+        for index, step in left:
+            paths = (np.arange(min(store.paths, _MOST_PATHS)) for store in stores)
+            forward, backward = (
+                jnp.asarray(store.read(np.full_like(rows, index), rows))
+                for store, rows in zip(stores, paths, strict=True)
+            )
+            seed = run.seed(name), step
+            legs = fit_transport(
+                forward, backward, stages, seed, knots=section.knots, on_step=bar.update
+            )
+            write_legs(_file(folder, step), legs, shape)
+    return Trained(load_sliced(run.config, name, shape, folder), folder, name)
+
+
+def load_sliced(config: ConfigDict, name: str, shape: tuple[int, ...], folder: Path) -> Field:
+    steps = corrected_steps(config, name)
+    times = jnp.asarray(time_grid(config.sampler.steps)[np.array(steps)])
+    return Partial(sliced_displacement, times, [read_legs(_file(folder, n))[0] for n in steps])
+
+
+def _file(folder: Path, step: int) -> Path:
+    return folder / f"step-{step}.safetensors"

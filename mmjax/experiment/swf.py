@@ -1,0 +1,137 @@
+"""A run that fits a sliced-Wasserstein flow: data → flow → new samples → metrics."""
+
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Shaped
+
+from mmjax.data.dataset import Examples
+from mmjax.experiment.context import Context
+from mmjax.experiment.masks import known_pixels
+from mmjax.experiment.scoring import Scorer, stored_samples
+from mmjax.experiment.workdir import PREVIEW, stage
+from mmjax.fitting.labeller import predict_labels
+from mmjax.fitting.sliced import PREVIEWS, Fitting, Ride, Settings
+from mmjax.fitting.sliced_flow import SlicedFlow
+from mmjax.randomness import one_key_each
+from mmjax.sliced.leg import Points
+from mmjax.storage.files import read_record, write_record
+from mmjax.storage.samples import write_npz
+from mmjax.storage.tensors import Tensors, digest, write_tensors
+
+TASKS = ("unconditional", "classes", "inpainting")
+_ABLATION = {"swf_plain": {"local": False, "pyramid": False}, "swf_local": {"pyramid": False}}
+
+
+class SlicedRun:
+    """Checks its data and mask when it is built, and does the long work in `results`."""
+
+    def __init__(self, run: Context) -> None:
+        self._run, section, units = run, run.config.swf, run.units
+        train = run.splits.train.at_most(section.examples or len(run.splits.train)).load()
+        x, count = units.encode(train.examples), run.config.evaluation.count
+        self._x = np.concatenate([x, x[:, :, ::-1]]) if run.config.data.flip else x
+        self._labels = self._asked = self._mask = self._given = None
+        if section.task == "classes" and train.labels is not None:
+            self._labels = np.resize(train.labels, len(self._x))
+            self._asked = np.resize(np.random.RandomState(0).permutation(train.labels), count)
+        if section.task == "inpainting":
+            self._mask = known_pixels(section.mask, *units.shape[:2])
+            # Held out from the fit, and not the reference, which their known halves would flatter.
+            images = run.splits.validation.at_most(count)[:]
+            self._given = units.encode(np.resize(images, (count, *units.shape)))
+
+    def results(self) -> dict[str, Any]:
+        section, scorer = self._run.config.swf, Scorer(self._run)
+        settings = Settings(section.particles, section.directions, section.knots)
+        variants: dict[str, Any] = {"swf": {}}
+        variants |= _ABLATION if section.ablation and self._run.units.images else {}
+        rows, folders = [], {}
+        for name, changes in variants.items():
+            seed = self._run.seed("swf")
+            fitting = Fitting(self._x, self._labels, self._mask, replace(settings, **changes), seed)
+            folders[name], samples = self._samples(fitting)
+            rows.append(self._row(name, fitting, samples) | scorer.of_row(samples))
+            if self._asked is not None and self._run.config.evaluation.features == "classifier":
+                seen = predict_labels(self._run.splits.train, stored_samples(samples))
+                rows[-1]["metrics"]["class_accuracy"] = float(np.mean(seen == self._asked))
+        networks = {name: folder.name for name, folder in folders.items()}
+        unused: dict[str, Any] = {"tuning": None, "diverged": []}
+        return {"rows": rows, "chosen": "swf", **scorer.summary(), "networks": networks} | unused
+
+    def _samples(self, fitting: Fitting) -> tuple[Path, Path]:
+        """Returns the flow's folder, and the file of its new samples."""
+        run, space, count = self._run, fitting.space, self._run.config.evaluation.count
+        keys = one_key_each(jax.random.key(run.seed("evaluation")), count)
+        given = {} if self._given is None else {"images": self._given}
+        asked = {"count": count, "seed": run.config.seed, "conditions": digest(given)}
+        recorded = fitting.record_gigabytes <= run.config.swf.max_record_gb
+        # The training split is there for the check for copies, which depends on all of it.
+        inputs = fitting.identity() | {
+            "units": asdict(run.units),
+            "train": run.splits.train.digest(),
+        }
+        flow = stage(run.workdir, "swf", inputs | ({} if recorded else {"riders": asked}))
+        folder = stage(run.workdir, "samples", asked | {"flow": flow.name}, announce=False)
+        samples, record = folder / "samples.npz", folder / "measures.json"
+        finished = record.exists() and samples.exists()
+        model = fitting.record(flow) if recorded else None
+        if not finished:
+            start = space.start(keys, self._asked, self._given)
+            ride = _replay(model, start) if model else fitting.carry(start, flow)
+            examples = run.units.decode(space.decode(ride.points, self._given))
+            write_npz(samples, [examples], count)
+            if run.units.images:
+                write_tensors(folder / PREVIEW, self._pictures(fitting, ride, examples), {})
+            write_record(record, {"seconds": ride.seconds / count})
+        return flow, samples
+
+    def _pictures(self, fitting: Fitting, ride: Ride, examples: Examples) -> Tensors:
+        """Returns grids of images, each [rows, columns, ...], under their captions."""
+        decode = self._run.units.decode
+        stages = decode(fitting.space.decode(Points(jnp.asarray(ride.previews))))
+        shown = np.unique(np.linspace(0, len(stages) - 1, 12).round().astype(int))
+        pictures = {
+            "New samples after each stage, from left to right": stages[shown].swapaxes(0, 1)
+        }
+        if self._asked is not None:
+            pictures["A class in each column"] = _by_class(examples, self._asked)
+        if self._given is not None and fitting.space.known is not None:
+            originals = decode(self._given[:PREVIEWS])
+            masked = np.where(fitting.space.known, originals, np.uint8(128))
+            caption = "What was given, its inpainting, and the held-out original"
+            pictures[caption] = np.stack([masked, examples[:PREVIEWS], originals])
+        return pictures
+
+    def _row(self, name: str, fitting: Fitting, samples: Path) -> dict[str, Any]:
+        return {
+            "name": name,
+            "flow": "SWF",
+            "solver": "sliced",
+            "steps": sum(stage.steps for stage in fitting.stages),
+            "directions": fitting.directions,
+            "corrector": None,
+            "corrections": [],
+            "nfe": 0,
+            "cost": 0,
+            "baseline": None,
+            **read_record(samples.with_name("measures.json")),
+        }
+
+
+def _replay(flow: SlicedFlow, points: Points) -> Ride:
+    started, previews = time.perf_counter(), []
+    for leg in flow.legs:
+        points = flow.space.confine(leg(points))
+        previews.append(np.asarray(points.x[:PREVIEWS]))
+    return Ride(points, np.stack(previews), time.perf_counter() - started)
+
+
+def _by_class(examples: Examples, labels: Shaped[np.ndarray, " count"]) -> np.ndarray:
+    columns = [examples[labels == label] for label in np.unique(labels)[:12]]
+    return np.stack([np.resize(column, (6, *examples.shape[1:])) for column in columns], axis=1)

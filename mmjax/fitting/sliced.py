@@ -1,0 +1,175 @@
+"""Fitting a sliced-Wasserstein flow stage by stage, with progress, and resuming after a kill."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Bool, Float, Shaped
+
+from mmjax.errors import UserError
+from mmjax.fields import BatchLike, as_state
+from mmjax.fitting.progress import progress_bar
+from mmjax.fitting.sliced_flow import SlicedFlow, load
+from mmjax.randomness import derive_seed, one_key_each
+from mmjax.sliced.leg import Leg, Points, fit_leg
+from mmjax.sliced.pyramid import as_grid, plan
+from mmjax.sliced.space import Space
+from mmjax.storage.legs import read_legs, write_legs
+from mmjax.storage.tensors import Tensors, digest, read_tensors, write_tensors
+
+FLOW = "flow.safetensors"
+_PROGRESS = "progress.safetensors"
+PREVIEWS = 8
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The size and kind of a flow.
+
+    Attributes:
+        particles: Points that are moved to fit it. More make new samples better.
+        directions: All that it will use. 0 is a dimension for every 50 particles, up to a million.
+        knots: Quantiles of each 1-D map. Many fit the particles' accidents.
+        local: Directions lie in small windows.
+        pyramid: The resolution rises from coarse to fine.
+    """
+
+    particles: int = 40_000
+    directions: int = 0
+    knots: int = 16
+    local: bool = True
+    pyramid: bool = True
+
+    def __post_init__(self) -> None:
+        for name, least in [("particles", 2), ("directions", 0), ("knots", 2)]:
+            if not isinstance(value := getattr(self, name), int | np.integer) or value < least:
+                raise UserError(f"{name} must be a whole number from {least} up, not {value!r}.")
+
+
+class Ride(NamedTuple):
+    """New points at the end of a flow, the first few after each stage, and the time it took."""
+
+    points: Points
+    previews: Float[np.ndarray, "stages few *shape"]
+    seconds: float
+
+
+class Fitting:
+    """A flow from noise to `data` that is yet to be fitted."""
+
+    def __init__(
+        self,
+        data: BatchLike,
+        labels: Shaped[ArrayLike, " count"] | None,
+        mask: Bool[ArrayLike, "*#shape"] | None,
+        settings: Settings,
+        seed: int,
+    ) -> None:
+        self._data = np.asarray(as_state(data), np.float32)
+        if self._data.ndim < 2 or len(self._data) < 2 or not np.isfinite(self._data).all():
+            raise UserError(
+                "data must be two or more examples of finite numbers, such as [count, features] "
+                f"or [count, height, width, channels]. Its shape is {self._data.shape}."
+            )
+        self._labels = None if labels is None else np.asarray(labels)
+        self.space, self._settings, self._seed = Space.fit(self._data, labels, mask), settings, seed
+        grid, particles = as_grid(self.space.shape), settings.particles
+        directions = settings.directions or min(math.prod(grid) * -(-particles // 50), 10**6)
+        self.stages = plan(
+            grid, directions, particles, local=settings.local, pyramid=settings.pyramid
+        )
+        self.directions = sum(stage.directions for stage in self.stages)
+        self.record_gigabytes = 8e-9 * settings.knots * self.directions
+
+    def identity(self) -> dict[str, Any]:
+        """Returns all that the fitted flow depends on."""
+        mask = {} if self.space.known is None else {"known": self.space.known}
+        labels = None if self._labels is None else self._labels.astype(str)
+        arrays = {"data": self._data} | mask | ({} if labels is None else {"labels": labels})
+        settings = asdict(self._settings) | {"directions": self.directions}
+        return settings | {"seed": self._seed, "data": digest(arrays)}
+
+    def record(self, folder: Path | None) -> SlicedFlow:
+        """Fits the flow and keeps it. With a `folder`, it resumes from there and is saved there."""
+        if folder and (folder / FLOW).exists():
+            return load(folder / FLOW)
+        _log.info("The flow's record will take %.3g GB.", self.record_gigabytes)
+        legs: list[Leg] = []
+
+        def keep(number: int, leg: Leg, state: Tensors) -> None:
+            legs.append(leg)
+            if folder:
+                known = {} if leg.known is None else {"known": leg.known}
+                write_legs(folder / f"leg-{number}.safetensors", [leg], self.space.shape, known)
+
+        self._fit(folder, {}, keep)
+        if not folder:
+            return SlicedFlow(self.space, tuple(legs))
+        files = [folder / f"leg-{number}.safetensors" for number in range(len(self.stages))]
+        earlier = [read_legs(file)[0][0] for file in files[: len(files) - len(legs)]]
+        flow = SlicedFlow(self.space, (*earlier, *legs))
+        flow.save(folder / FLOW)
+        for file in [*files, folder / _PROGRESS]:
+            file.unlink()
+        return flow
+
+    def carry(self, riders: Points, folder: Path | None) -> Ride:
+        """Takes new points along while it fits, and keeps no record. They don't affect the fit."""
+        _log.info("A record would take %.3g GB. The samples ride along.", self.record_gigabytes)
+        previews = np.zeros((len(self.stages), *riders.x[:PREVIEWS].shape), np.float32)
+
+        def ride(number: int, leg: Leg, state: Tensors) -> None:
+            started = time.perf_counter()
+            x = np.asarray(self.space.confine(leg(Points(state["riders"], riders.classes))).x)
+            state["riders"], state["previews"][number] = x, x[:PREVIEWS]
+            state["seconds"] += time.perf_counter() - started
+
+        start = {"riders": riders.x, "previews": previews, "seconds": np.zeros(())}
+        end = self._fit(folder, start, ride)
+        return Ride(riders._replace(x=end["riders"]), end["previews"], float(end["seconds"]))
+
+    def _fit(
+        self, folder: Path | None, state: Tensors, use: Callable[[int, Leg, Tensors], None]
+    ) -> Tensors:
+        """Fits the stages that are left. `use` gets each one, and may update the saved `state`."""
+        space, done = self.space, 0
+        data, particles = space.encode(self._data, self._labels), self._particles()
+        if folder and (folder / _PROGRESS).exists():
+            state, record = read_tensors(folder / _PROGRESS)
+            particles, done = particles._replace(x=state.pop("particles", None)), record["done"]
+        fitted = sum(stage.directions for stage in self.stages[:done])
+        with progress_bar("sliced flow", "directions", self.directions, fitted) as bar:
+            for number, stage in list(enumerate(self.stages))[done:]:
+                leg, particles = fit_leg(
+                    particles,
+                    data,
+                    stage,
+                    (self._seed, number),
+                    knots=self._settings.knots,
+                    known=space.known,
+                    on_step=bar.update,
+                )
+                particles = space.confine(particles)
+                use(number, leg, state)
+                if folder:
+                    left = {"particles": particles.x} if number + 1 < len(self.stages) else {}
+                    write_tensors(folder / _PROGRESS, state | left, {"done": number + 1})
+        return state
+
+    def _particles(self) -> Points:
+        """Noise that no user's key gives, with the conditions of the examples in turn."""
+        seed, count = derive_seed(self._seed, "particles"), self._settings.particles
+        rows = np.resize(np.random.RandomState(seed).permutation(len(self._data)), count)
+        return self.space.start(
+            one_key_each(jax.random.key(seed), count),
+            None if self._labels is None else self._labels[rows],
+            None if self.space.known is None else self._data[rows],
+        )

@@ -1,0 +1,155 @@
+"""One stage of a flow: fitted by moving particles towards data, then replayed on other points."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from mmjax.fields import Batch
+from mmjax.sliced.directions import Directions, draw_directions
+from mmjax.sliced.pyramid import Stage, as_grid, upsampler
+from mmjax.sliced.transport import Maps, fit_maps
+
+# Points in a stage's own space. A row for each coordinate, so that windows are whole rows.
+Cells: TypeAlias = Float[Array, "cells points"]
+Lines: TypeAlias = Float[Array, "windows each points"]
+
+# A coarse cell that is mostly known would need huge moves of its few other pixels.
+_LEAST_FREEDOM = 0.3
+
+
+class Points(NamedTuple):
+    """Examples, with the classes that go along with them and never move."""
+
+    x: Batch
+    classes: Int[Array, " batch"] | None = None
+
+
+class Leg(eqx.Module):
+    """A fitted stage. `known` marks the coordinates that are conditions, if any are."""
+
+    stage: Stage = eqx.field(static=True)
+    seed: tuple[int, ...] = eqx.field(static=True)
+    directions: Directions
+    maps: Maps
+    known: Bool[ArrayLike, "*shape"] | None = None
+
+    def __call__(self, points: Points) -> Points:
+        return points._replace(
+            x=_replay(points, self.stage, self.directions, self.maps, self.known)
+        )
+
+
+def fit_leg(
+    particles: Points,
+    data: Points,
+    stage: Stage,
+    seed: Sequence[int],
+    *,
+    knots: int,
+    known: Bool[ArrayLike, "*shape"] | None = None,
+    on_step: Callable[[int], object] = lambda directions: None,
+) -> tuple[Leg, Points]:
+    """Returns the fitted stage, and where it has taken the particles."""
+    classes = 0 if data.classes is None else int(data.classes.max()) + 1
+    directions = jax.device_put(draw_directions(seed, stage, as_grid(data.x.shape[1:]), classes))
+    freedom = _freedom(known, stage)
+    z, target, steps = _descend(particles.x, stage), _descend(data.x, stage), []
+    for number in range(stage.steps):
+        lines = _project(z, particles.classes, directions, number)
+        maps = fit_maps(lines, _project(target, data.classes, directions, number), knots)
+        maps = maps._replace(moves=stage.step_size * np.asarray(maps.moves))
+        z = _move(z, lines, maps, directions, number, freedom)
+        steps.append(jax.device_get(maps))
+        on_step(stage.directions // stage.steps)
+    record = jax.device_put(jax.tree.map(lambda *parts: np.stack(parts), *steps))
+    leg = Leg(stage, tuple(seed), directions, record, known)
+    return leg, particles._replace(x=_ascend(particles.x, z, stage, known))
+
+
+@partial(jax.jit, static_argnames="stage")
+def _replay(
+    points: Points,
+    stage: Stage,
+    directions: Directions,
+    record: Maps,
+    known: Bool[Array, "*shape"] | None,
+) -> Batch:
+    freedom = _freedom(known, stage)
+
+    def step(z: Cells, numbered: tuple[Int[Array, ""], Maps]) -> tuple[Cells, None]:
+        number, maps = numbered
+        lines = _project(z, points.classes, directions, number)
+        return _move(z, lines, maps, directions, number, freedom), None
+
+    z, _ = jax.lax.scan(step, _descend(points.x, stage), (jnp.arange(stage.steps), record))
+    return _ascend(points.x, z, stage, known)
+
+
+@jax.jit
+def _project(
+    z: Cells, classes: Int[Array, " points"] | None, directions: Directions, number: int | Array
+) -> Lines:
+    chosen = directions.choices[number]
+    lines = jnp.matmul(directions.bases[chosen], z[directions.cells[number]], precision="highest")
+    if classes is None:
+        return lines
+    offsets = directions.offsets[chosen]
+    return lines + offsets @ jax.nn.one_hot(classes, offsets.shape[-1], axis=0)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _move(
+    z: Cells,
+    lines: Lines,
+    maps: Maps,
+    directions: Directions,
+    number: int | Array,
+    freedom: Float[Array, " cells"] | None,
+) -> Cells:
+    back, cells = directions.bases[directions.choices[number]].mT, directions.cells[number]
+    back = back if freedom is None else back * freedom[cells][..., None]
+    return z.at[cells].add(back @ maps(lines), unique_indices=True)
+
+
+@partial(jax.jit, static_argnames="stage")
+def _descend(x: Batch, stage: Stage) -> Cells:
+    x = x.reshape(len(x), *as_grid(x.shape[1:]))
+    if x.shape[1:] != stage.grid:
+        down, across = _upsamplers(x.shape[1:], stage)
+        x = jnp.einsum("nhwc,hi,wj->nijc", x, down, across, precision="highest")
+    return x.reshape(len(x), -1).T
+
+
+@partial(jax.jit, static_argnames="stage")
+def _ascend(x: Batch, z: Cells, stage: Stage, known: Bool[Array, "*shape"] | None) -> Batch:
+    """Adds to `x` the moves that have taken it to `z`."""
+    if (grid := as_grid(x.shape[1:])) == stage.grid:
+        return z.T.reshape(x.shape)
+    moves = z - _descend(x, stage)
+    if (freedom := _freedom(known, stage)) is not None:
+        moves /= jnp.maximum(freedom, _LEAST_FREEDOM)[:, None]
+    down, across = _upsamplers(grid, stage)
+    moved = x + jnp.einsum("ijcn,hi,wj->nhwc", moves.reshape(*stage.grid, -1), down, across)
+    return moved if known is None else jnp.where(known, x, moved)
+
+
+def _freedom(
+    known: Bool[ArrayLike, "*shape"] | None, stage: Stage
+) -> Float[Array, " cells"] | None:
+    """Returns the share of a cell's move that its unknown pixels can make."""
+    if known is None:
+        return None
+    free = jnp.logical_not(known).reshape(as_grid(np.shape(known))).astype(float)
+    down, across = _upsamplers(free.shape, stage)
+    share = jnp.einsum("hwc,hi,wj->ijc", free, down**2, across**2).ravel()
+    return jnp.where(share < _LEAST_FREEDOM, 0, share)
+
+
+def _upsamplers(grid: tuple[int, ...], stage: Stage) -> tuple[np.ndarray, np.ndarray]:
+    return upsampler(grid[0], stage.grid[0]), upsampler(grid[1], stage.grid[1])

@@ -1,0 +1,51 @@
+"""One step of the sliced-Wasserstein flow, on directions that the caller gives."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from mmjax.errors import UserError
+from mmjax.fields import as_state
+from mmjax.sliced.transport import Maps, fit_maps
+
+# Only this many directions are projected at a time, so memory doesn't grow with their number.
+_BLOCK = 256
+
+
+def step(
+    particles: Float[ArrayLike, "n d"],
+    data: Float[ArrayLike, "m d"],
+    directions: Float[ArrayLike, "H d"],
+    step_size: Float[ArrayLike, ""] = 1.0,
+    *,
+    knots: int = 128,
+) -> Float[Array, "n d"]:
+    """Returns x + step_size · (d / H) · Wᵀ(T(Wx) - Wx), for unit directions W.
+
+    T is each direction's optimal transport from the particles to the data, interpolated between
+    `knots` quantiles. Repeated steps are stable for a step_size up to about H / (H + d).
+    """
+    x, data, directions = (as_state(array) for array in (particles, data, directions))
+    shapes = [array.shape for array in (x, data, directions)]
+    if any(len(shape) != 2 or 0 in shape or shape[1] != x.shape[-1] for shape in shapes):
+        raise UserError(f"Expected the shapes [n, d], [m, d] and [H, d], not {shapes}.")
+    if knots < 2:
+        raise UserError(f"knots must be 2 or more, not {knots}.")
+    moved, scale = jnp.copy(x), step_size * x.shape[1] / len(directions)
+    for block in jnp.array_split(directions, -(-len(directions) // _BLOCK)):
+        projections = _project(block, x)
+        maps = fit_maps(projections, _project(block, data), knots)
+        moved = _add_moves(moved, scale * block, maps, projections)
+    return moved
+
+
+@jax.jit
+def _project(block: Float[Array, "h d"], x: Float[Array, "n d"]) -> Float[Array, "h n"]:
+    return block @ x.T
+
+
+@jax.jit(donate_argnums=0)
+def _add_moves(
+    x: Float[Array, "n d"], block: Float[Array, "h d"], maps: Maps, projections: Float[Array, "h n"]
+) -> Float[Array, "n d"]:
+    return x + maps(projections).T @ block
