@@ -38,6 +38,10 @@ def timed(work: Callable[[], jax.Array], repeats: int) -> tuple[float, jax.Array
     return min(seconds), result
 
 
+def error(x: jax.Array, moved: jax.Array, exact: jax.Array) -> float:
+    return float(jnp.linalg.norm(moved - exact) / jnp.linalg.norm(exact - x))
+
+
 def problem(particles: int, directions: int, size: int) -> tuple[jax.Array, jax.Array]:
     random = np.random.default_rng(0)
     lines = random.standard_normal((directions, size), np.float32)
@@ -48,11 +52,10 @@ def problem(particles: int, directions: int, size: int) -> tuple[jax.Array, jax.
 def speed(images: np.ndarray) -> None:
     data = jnp.asarray(images.reshape(len(images), -1))
     x, directions = problem(len(data), DIRECTIONS, data.shape[1])
-    textbook, exact = timed(lambda: textbook_step(x, data, directions), repeats=2)
-    ours, moved = timed(lambda: swf.step(x, data, directions), repeats=4)
-    error = jnp.linalg.norm(moved - exact) / jnp.linalg.norm(exact - x)
+    textbook, exact = timed(lambda: textbook_step(x, data, directions), repeats=3)
+    ours, moved = timed(lambda: swf.step(x, data, directions), repeats=3)
     print(f"One step: {ours:.2f} s against {textbook:.2f} s, {textbook / ours:.1f}x.")
-    print(f"Its update is {error:.2%} from the exact one.")
+    print(f"From noise, its update is {error(x, moved, exact):.2%} from the exact one.")
 
     started = time.perf_counter()
     flow = swf.fit(images, key=jax.random.key(0), particles=len(images))
@@ -61,6 +64,11 @@ def speed(images: np.ndarray) -> None:
     textbook *= count / DIRECTIONS
     print(f"A pyramid of {count:,} directions, with drawing and compiling: {ours:.0f} s")
     print(f"against {textbook:.0f} s for as many in textbook steps, {textbook / ours:.0f}x.")
+
+    # The hardest case: little is left to do, and the exact update is mostly sampling noise.
+    x = flow.sample(jax.random.key(1), len(data)).reshape(data.shape)
+    late = error(x, swf.step(x, data, directions), textbook_step(x, data, directions))
+    print(f"From that flow's samples, a step's update is {late:.2%} from the exact one.")
 
 
 def memory(images: np.ndarray) -> None:

@@ -87,7 +87,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     generate.add_argument(
         "--out", type=_path, required=True, help=".npz, .csv, or a folder for PNGs"
     )
-    generate.add_argument("--count", type=int, default=1000, help="default: %(default)s")
+    generate.add_argument("--count", type=int, help="default: 1000, or all of --images")
     generate.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     generate.add_argument("--row", help="a name in results.json (default: the one the run chose)")
     generate.add_argument("--batch-size", type=int, help="default: the run's")
@@ -105,6 +105,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     compare.add_argument("--weights", default="", help="Inception's file, or a DINOv2 model")
     compare.add_argument("--split", help="the reference's train, validation or test split")
     compare.add_argument("--image-size", type=int, help="crop and resize folders' images to this")
+    compare.add_argument("--crop", type=int, help="first take this central square of the reference")
     return parser
 
 

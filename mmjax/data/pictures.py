@@ -54,7 +54,8 @@ def _as_rgb(
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
-    if side := framing.crop:
+    # A picture that has the final size is taken to be framed already.
+    if (side := framing.crop) and image.size != (framing.size or side,) * 2:
         if side > min(image.size):
             raise UserError(f"{name} is {image.width}x{image.height}, too small to crop to {side}.")
         left, top = ((length - side) // 2 for length in image.size)

@@ -13,7 +13,7 @@ from mmjax.errors import UserError
 from mmjax.experiment.config.defaults import NETWORKS
 from mmjax.experiment.config.loading import flatten
 from mmjax.experiment.correctors import CORRECTORS
-from mmjax.experiment.features import FEATURES
+from mmjax.experiment.features import FEATURES, check_size
 from mmjax.experiment.frozen import Frozen
 from mmjax.experiment.marginals import corrected_steps
 from mmjax.experiment.swf import TASKS
@@ -105,6 +105,9 @@ def check_data(config: ConfigDict, splits: Splits) -> None:
         f"examples, but a run needs {least} and 2. "
         + ("Lower flow.batch_size, or add data." if trains_flow else "Add data."),
     )
+    settings = config.evaluation
+    reference = settings.reference_count or len(getattr(splits, settings.reference))
+    check_size(settings.features, splits.train.example_shape, max(settings.count, reference))
     if config.method == "swf":
         _check_task(config, splits)
     elif config.correctors and config.schedule.max_corrections:

@@ -8,7 +8,7 @@ from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.errors import UserError, look_up
-from mmjax.experiment.features import FEATURES, PIXELS, load_features
+from mmjax.experiment.features import FEATURES, PIXELS, check_size, load_features
 from mmjax.experiment.judge import Judge, find_copies
 
 
@@ -20,6 +20,7 @@ def compare(
     weights: str | Path = "",
     split: str | None = None,
     image_size: int | None = None,
+    crop: int | None = None,
 ) -> dict[str, Any]:
     """Returns the metrics of `samples` against `reference`, and the protocol that they follow.
 
@@ -32,21 +33,26 @@ def compare(
         weights: The Inception weights file, or a DINOv2 model's folder or hub name.
         split: Takes that split of the reference, as `load_data` does.
         image_size: Crops and resizes the images of folders to a square of this side.
+        crop: The side of the central square that is taken first from the reference's images.
     """
     look_up(dict.fromkeys(FEATURES), features, "features")
     drawn = Subset.whole(read_source(samples, image_size).train)
-    source = read_source(reference, image_size)
+    source = read_source(reference, image_size, crop)
     splits = split_source(source)
     real = look_up(splits._asdict(), split, "split") if split else Subset.whole(source.train)
     if drawn.example_shape != real.example_shape:
         raise UserError(
             f"{samples} has examples of shape {drawn.example_shape}, and {reference} of "
-            f"{real.example_shape}. They must be the same. For image folders, give --image-size."
+            f"{real.example_shape}. They must be the same. --image-size resizes folders, but grey "
+            "and colour images don't compare."
         )
     if min(len(drawn), len(real)) < 2:
         raise UserError(f"Each side needs 2 examples or more, not {len(drawn)} and {len(real)}.")
+    check_size(features, real.example_shape, max(len(drawn), len(real)))
     units = Units.fit(real, standardise=False)
     judge = Judge(real, load_features(features, str(weights), splits.train, units))
-    _, nearest = find_copies(drawn, real, Units.fit(real, standardise=True))
+    # Whichever split is the reference, copies are of what a model could have been trained on.
+    train = splits.train if split else real
+    _, nearest = find_copies(drawn, train, Units.fit(train, standardise=True))
     protocol = judge.protocol | {"count": len(drawn)}
     return judge.metrics(drawn) | {"copies": nearest.copies, "protocol": protocol}

@@ -1,5 +1,7 @@
 """The spaces that samples are judged in, by name."""
 
+import math
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -15,7 +17,9 @@ from mmjax.errors import UserError, explaining, look_up
 from mmjax.fitting.bulk import even_batch_size, map_batches
 from mmjax.fitting.devices import on_every_device
 from mmjax.fitting.labeller import labeller
+from mmjax.metrics.statistics import MOST_KEPT
 from mmjax.pretrained.extractors import FID_SHA256, Extractor, dinov2, inception
+from mmjax.storage.cache import cache_folder
 
 Rows: TypeAlias = Float[np.ndarray, "batch features"]
 
@@ -28,6 +32,7 @@ NETWORKS: dict[str, Callable[[str, Subset], Extractor]] = {
 }
 FEATURES = (PIXELS, *NETWORKS)
 _FID_COUNT = 50_000
+_MOST_PIXELS = 2**29
 _IMAGES_A_DEVICE = {"cpu": 4}
 
 
@@ -50,6 +55,16 @@ def pixel_features(units: Units) -> Features:
     )
 
 
+def check_size(name: str, shape: tuple[int, ...], count: int) -> None:
+    """Refuses more pixels than the metrics can hold, for `count` examples on the larger side."""
+    size = math.prod(shape)
+    if name == PIXELS and min(count, max(3 * size, MOST_KEPT)) * size > _MOST_PIXELS:
+        raise UserError(
+            f"{count:,} examples of {size:,} numbers are too many to compare as pixels. "
+            "Use dinov2 features, smaller images or fewer examples."
+        )
+
+
 def load_features(name: str, weights: str, train: Subset, units: Units) -> Features:
     """Downloads, converts or trains whatever the features called `name` need."""
     look_up(dict.fromkeys(FEATURES), name, "features")
@@ -60,6 +75,9 @@ def load_features(name: str, weights: str, train: Subset, units: Units) -> Featu
             return pixel_features(units)
         if not units.images:
             raise UserError("they are for images, and the data is rows of numbers.")
+        # Statistics go there after training, which is too late to learn that they can't.
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_folder()).close()
         extractor = NETWORKS[name](weights, train)
     network = Partial(_apply, jax.device_put(extractor.network, on_every_device()))
     limit = _IMAGES_A_DEVICE.get(jax.default_backend(), 64) * jax.device_count()

@@ -45,7 +45,7 @@ def find_flow(name: str, *, ema: bool, heads: int, head_channels: int) -> Frozen
         if path.is_file() or name in RELEASED:
             return Frozen(read_torchcfm(name, ema=ema, heads=heads, head_channels=head_channels))
         if not ema or heads or head_channels:
-            raise UserError("ema, heads and head_channels are for a torchcfm checkpoint file.")
+            raise UserError("it is not a file, and ema and heads are for a torchcfm checkpoint.")
         if FUNCTION_NAME.fullmatch(name) and not path.exists():
             return Frozen(OwnFlow.load(name))
         if (path / "format.json").exists() and (path / CONFIG).exists():

@@ -45,7 +45,7 @@ def generate(
     workdir: str | Path,
     out: str | Path,
     *,
-    count: int,
+    count: int | None = None,
     seed: int = 0,
     row: str | None = None,
     batch_size: int | None = None,
@@ -56,7 +56,8 @@ def generate(
     """Writes samples in the data's units to a .npz, a .csv, or a folder of PNG images.
 
     A sliced flow that knows classes takes a `label`. One that inpaints needs `images`, a data
-    source, and fills in the first `count` of them. Returns how many samples were written.
+    source, and fills in all or `count` of them. Other runs draw 1,000 by default. Returns how
+    many were written.
     """
     out = Path(out).expanduser()
     write = {".npz": write_npz, ".csv": write_csv, "": write_pngs}.get(
@@ -64,7 +65,7 @@ def generate(
     )
     if write is None:
         raise UserError(f"Cannot write {out}. Give a .npz, a .csv, or a folder for PNG images.")
-    if count < 1 or not 0 <= seed < 2**32 or (batch_size is not None and batch_size < 1):
+    if any(n is not None and n < 1 for n in (count, batch_size)) or not 0 <= seed < 2**32:
         raise UserError("count and batch size must be 1 or more, and seed from 0 to 2**32 - 1.")
     if out.is_dir() and any(out.iterdir()):
         raise UserError(f"The folder {out} is not empty. Give a new one.")
@@ -77,6 +78,8 @@ def generate(
         raise UserError("Give --images to a run that inpaints, and to no other.")
     if label is not None and not (isinstance(model, SlicedFlow) and model.space.labels):
         raise UserError("This run knows no classes, so it takes no --label.")
+    given = None if images is None else _to_inpaint(images, units, config.data.crop)[:count]
+    count = (count or 1_000) if given is None else len(given)
     key, batch_size = jax.random.key(seed), batch_size or config.batch_size
     if isinstance(model, Sampler):
         write(out, draw_examples(model, units, key, count, batch_size, name), count)
@@ -84,14 +87,13 @@ def generate(
 
     if label is not None:
         label = look_up({str(known): known for known in model.space.labels}, str(label), "label")
-    given = None if images is None else _to_inpaint(images, units, config.data)[:count]
-    count = count if given is None else len(given)
     write(out, _sliced_examples(model, units, key, count, batch_size, label, given), count)
     return count
 
 
-def _to_inpaint(source: str | Path, units: Units, data: ConfigDict) -> Examples:
-    images = load_data(source, image_size=data.image_size, crop=data.crop).examples
+def _to_inpaint(source: str | Path, units: Units, crop: int) -> Examples:
+    height, width, _ = units.shape
+    images = load_data(source, image_size=height if height == width else None, crop=crop).examples
     # A folder of grey pictures is read with one channel, even for a flow of three.
     if images.shape[1:] not in (units.shape, (*units.shape[:2], 1)):
         raise UserError(f"This run inpaints images of shape {units.shape}, not {images.shape[1:]}.")

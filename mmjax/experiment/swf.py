@@ -16,7 +16,7 @@ from mmjax.experiment.masks import known_pixels
 from mmjax.experiment.scoring import Scorer, stored_samples
 from mmjax.experiment.workdir import PREVIEW, stage
 from mmjax.fitting.labeller import predict_labels
-from mmjax.fitting.sliced import PREVIEWS, Fitting, Ride, Settings
+from mmjax.fitting.sliced import PREVIEWS, Fitting, Ride, Settings, previewed
 from mmjax.fitting.sliced_flow import SlicedFlow
 from mmjax.randomness import one_key_each
 from mmjax.sliced.leg import Points
@@ -95,10 +95,7 @@ class SlicedRun:
         """Returns grids of images, each [rows, columns, ...], under their captions."""
         decode = self._run.units.decode
         stages = decode(fitting.space.decode(Points(jnp.asarray(ride.previews))))
-        shown = np.unique(np.linspace(0, len(stages) - 1, 12).round().astype(int))
-        pictures = {
-            "New samples after each stage, from left to right": stages[shown].swapaxes(0, 1)
-        }
+        pictures = {"New samples through the stages, from left to right": stages.swapaxes(0, 1)}
         if self._asked is not None:
             pictures["A class in each column"] = _by_class(examples, self._asked)
         if self._given is not None and fitting.space.known is not None:
@@ -129,7 +126,7 @@ def _replay(flow: SlicedFlow, points: Points) -> Ride:
     for leg in flow.legs:
         points = flow.space.confine(leg(points))
         previews.append(np.asarray(points.x[:PREVIEWS]))
-    return Ride(points, np.stack(previews), time.perf_counter() - started)
+    return Ride(points, np.stack(previews)[previewed(len(previews))], time.perf_counter() - started)
 
 
 def _by_class(examples: Examples, labels: Shaped[np.ndarray, " count"]) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Float, Shaped
+from jaxtyping import ArrayLike, Bool, Float, Int, Shaped
 
 from mmjax.errors import UserError
 from mmjax.fields import BatchLike, as_state
@@ -26,6 +26,8 @@ from mmjax.storage.tensors import Tensors, digest, read_tensors, write_tensors
 FLOW = "flow.safetensors"
 _PROGRESS = "progress.safetensors"
 PREVIEWS = 8
+# The particles may be gigabytes, so they are saved only as often as this share of the time allows.
+_SHARE_FOR_SAVING = 0.03
 
 _log = logging.getLogger(__name__)
 
@@ -52,10 +54,11 @@ class Settings:
         for name, least in [("particles", 2), ("directions", 0), ("knots", 2)]:
             if not isinstance(value := getattr(self, name), int | np.integer) or value < least:
                 raise UserError(f"{name} must be a whole number from {least} up, not {value!r}.")
+            object.__setattr__(self, name, int(value))
 
 
 class Ride(NamedTuple):
-    """New points at the end of a flow, the first few after each stage, and the time it took."""
+    """New points at the end of a flow, the first few on the way, and the time it took."""
 
     points: Points
     previews: Float[np.ndarray, "stages few *shape"]
@@ -79,7 +82,11 @@ class Fitting:
                 "data must be two or more examples of finite numbers, such as [count, features] "
                 f"or [count, height, width, channels]. Its shape is {self._data.shape}."
             )
+        if self._data.ndim == 4 and self._data.shape[1] in (1, 3) and self._data.shape[3] > 4:
+            raise UserError(f"Images must have their channels last, not {self._data.shape}.")
         self._labels = None if labels is None else np.asarray(labels)
+        if self._labels is not None and self._labels.dtype.kind in "OS":
+            self._labels = self._labels.astype(str)
         self.space, self._settings, self._seed = Space.fit(self._data, labels, mask), settings, seed
         grid, particles = as_grid(self.space.shape), settings.particles
         directions = settings.directions or min(math.prod(grid) * -(-particles // 50), 10**6)
@@ -99,42 +106,51 @@ class Fitting:
 
     def record(self, folder: Path | None) -> SlicedFlow:
         """Fits the flow and keeps it. With a `folder`, it resumes from there and is saved there."""
-        if folder and (folder / FLOW).exists():
-            return load(folder / FLOW)
-        _log.info("The flow's record will take %.3g GB.", self.record_gigabytes)
-        legs: list[Leg] = []
-
-        def keep(number: int, leg: Leg, state: Tensors) -> None:
-            legs.append(leg)
-            if folder:
-                known = {} if leg.known is None else {"known": leg.known}
-                write_legs(folder / f"leg-{number}.safetensors", [leg], self.space.shape, known)
-
-        self._fit(folder, {}, keep)
-        if not folder:
+        if not (folder and (folder / FLOW).exists()):
+            _log.info("The flow's record will take %.3g GB.", self.record_gigabytes)
+        if folder is None:
+            legs: list[Leg] = []
+            self._fit(None, {}, lambda number, leg, state: legs.append(leg))
             return SlicedFlow(self.space, tuple(legs))
         files = [folder / f"leg-{number}.safetensors" for number in range(len(self.stages))]
-        earlier = [read_legs(file)[0][0] for file in files[: len(files) - len(legs)]]
-        flow = SlicedFlow(self.space, (*earlier, *legs))
-        flow.save(folder / FLOW)
+        flow = load(folder / FLOW) if (folder / FLOW).exists() else self._record_in(folder, files)
         for file in [*files, folder / _PROGRESS]:
-            file.unlink()
+            file.unlink(missing_ok=True)
         return flow
 
     def carry(self, riders: Points, folder: Path | None) -> Ride:
         """Takes new points along while it fits, and keeps no record. They don't affect the fit."""
         _log.info("A record would take %.3g GB. The samples ride along.", self.record_gigabytes)
-        previews = np.zeros((len(self.stages), *riders.x[:PREVIEWS].shape), np.float32)
+        shown = previewed(len(self.stages))
+        previews = np.zeros((len(shown), *riders.x[:PREVIEWS].shape), np.float32)
 
         def ride(number: int, leg: Leg, state: Tensors) -> None:
             started = time.perf_counter()
-            x = np.asarray(self.space.confine(leg(Points(state["riders"], riders.classes))).x)
-            state["riders"], state["previews"][number] = x, x[:PREVIEWS]
+            x = self.space.confine(leg(Points(state["riders"], riders.classes))).x
+            state["riders"] = x.block_until_ready()
             state["seconds"] += time.perf_counter() - started
+            state["previews"][shown == number] = x[:PREVIEWS]
 
         start = {"riders": riders.x, "previews": previews, "seconds": np.zeros(())}
         end = self._fit(folder, start, ride)
         return Ride(riders._replace(x=end["riders"]), end["previews"], float(end["seconds"]))
+
+    def _record_in(self, folder: Path, files: list[Path]) -> SlicedFlow:
+        done = read_tensors(folder / _PROGRESS)[1]["done"] if (folder / _PROGRESS).exists() else 0
+        if not all(file.exists() for file in files[:done]):
+            (folder / _PROGRESS).unlink()
+            done = 0
+        legs = [read_legs(file)[0][0] for file in files[:done]]
+
+        def keep(number: int, leg: Leg, state: Tensors) -> None:
+            legs.append(leg)
+            known = {} if leg.known is None else {"known": leg.known}
+            write_legs(files[number], [leg], self.space.shape, known)
+
+        self._fit(folder, {}, keep)
+        flow = SlicedFlow(self.space, tuple(legs))
+        flow.save(folder / FLOW)
+        return flow
 
     def _fit(
         self, folder: Path | None, state: Tensors, use: Callable[[int, Leg, Tensors], None]
@@ -145,7 +161,7 @@ class Fitting:
         if folder and (folder / _PROGRESS).exists():
             state, record = read_tensors(folder / _PROGRESS)
             particles, done = particles._replace(x=state.pop("particles", None)), record["done"]
-        fitted = sum(stage.directions for stage in self.stages[:done])
+        fitted, due = sum(stage.directions for stage in self.stages[:done]), 0.0
         with progress_bar("sliced flow", "directions", self.directions, fitted) as bar:
             for number, stage in list(enumerate(self.stages))[done:]:
                 leg, particles = fit_leg(
@@ -159,9 +175,11 @@ class Fitting:
                 )
                 particles = space.confine(particles)
                 use(number, leg, state)
-                if folder:
-                    left = {"particles": particles.x} if number + 1 < len(self.stages) else {}
+                last, now = number + 1 == len(self.stages), time.monotonic()
+                if folder and (last or now >= due):
+                    left = {} if last else {"particles": particles.x}
                     write_tensors(folder / _PROGRESS, state | left, {"done": number + 1})
+                    due = now + (time.monotonic() - now) / _SHARE_FOR_SAVING
         return state
 
     def _particles(self) -> Points:
@@ -173,3 +191,8 @@ class Fitting:
             None if self._labels is None else self._labels[rows],
             None if self.space.known is None else self._data[rows],
         )
+
+
+def previewed(stages: int) -> Int[np.ndarray, " shown"]:
+    """Returns the numbers of the stages, a dozen at most, after which a ride keeps a preview."""
+    return np.unique(np.linspace(0, stages - 1, 12).round().astype(int))

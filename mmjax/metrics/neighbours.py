@@ -70,4 +70,6 @@ def nearest(
             order = np.argsort(distances, axis=1)[:, :2]
             distances, indices = (np.take_along_axis(a, order, 1) for a in (distances, indices))
         start += len(batch)
-    return Nearest(indices[:, 0], distances[:, 0] / np.maximum(distances[:, 1], 1e-30))
+    # With one distinct example there is no second, and only an exact copy is one.
+    first, second = distances[:, 0], np.where(np.isinf(distances[:, 1]), *distances.T)
+    return Nearest(indices[:, 0], first / np.maximum(second, 1e-30))

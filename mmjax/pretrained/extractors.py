@@ -13,7 +13,7 @@ from PIL import Image
 from mmjax.nets.dinov2 import DINOv2
 from mmjax.nets.inception import Inception
 from mmjax.pretrained.hub import find_file, model_folder, read_options, require_options
-from mmjax.pretrained.weights import fill, read_checkpoint
+from mmjax.pretrained.weights import fill, read_checkpoint, tensor_named
 from mmjax.storage.cache import download
 from mmjax.storage.files import file_digest
 from mmjax.storage.tensors import Tensors
@@ -63,7 +63,9 @@ def dinov2(name: str = "") -> Extractor:
     tensors = read_checkpoint(file)
     tensors.pop("embeddings.mask_token", None)
     positions = "embeddings.position_embeddings"
-    tensors[positions] = _resample_positions(tensors[positions], _DINOV2_SIDE // net.patch)
+    tensors[positions] = _resample_positions(
+        tensor_named(tensors, positions), _DINOV2_SIDE // net.patch
+    )
     weights = fill(net, (_bicubic(np.zeros((1, 1, 1, 3), np.uint8)),), tensors, str)
     protocol = {"weights": file_digest(file), "resize": "Pillow bicubic to 224"}
     return Extractor(Partial(net.apply, weights), _bicubic, protocol)
@@ -83,7 +85,9 @@ def _fold_batch_norm(tensors: Tensors) -> Tensors:
     folded = {}
     for unit in (n.removesuffix(".conv.weight") for n in tensors if n.endswith(".conv.weight")):
         parts = ("weight", "bias", "running_mean", "running_var")
-        scale, shift, mean, variance = (tensors[f"{unit}.bn.{part}"] for part in parts)
+        scale, shift, mean, variance = (
+            tensor_named(tensors, f"{unit}.bn.{part}") for part in parts
+        )
         gain = scale / np.sqrt(variance + 1e-3)
         folded[f"{unit}.weight"] = tensors[f"{unit}.conv.weight"] * gain[:, None, None, None]
         folded[f"{unit}.bias"] = shift - mean * gain

@@ -20,7 +20,7 @@ def model_folder(name: str, *patterns: str) -> Path:
 
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns)))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Those of its HTTP client have no common base.
         raise UserError(
             f"it is not a folder, and the Hugging Face hub gave {type(error).__name__}. "
             "Check the name and the network, or download it and give its folder."

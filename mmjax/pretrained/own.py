@@ -16,6 +16,8 @@ from mmjax.errors import UserError
 from mmjax.fields import Batch, Field, Time, bind
 
 FUNCTION_NAME = re.compile(r"(\w+\.)*\w+:\w+")
+# Dense at the ends, where users clamp and edit their velocities.
+_PROBED_TIMES = (0, 0.001, 0.01, 0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9, 0.97, 0.99, 0.999, 1)
 
 
 @dataclass(frozen=True)
@@ -50,21 +52,24 @@ class OwnFlow:
         directions = random.standard_normal((math.prod(shape), 4)) / math.sqrt(math.prod(shape))
         try:
             with jax.default_matmul_precision("highest"):
-                times = jnp.linspace(0, 0.9, 4)
+                times = jnp.asarray(_PROBED_TIMES)
                 values = np.array([_call(bind(self.field, None), t, x) for t in times])
         except Exception as error:
             raise UserError(
                 f"The velocity from {self.kind} must be JAX-traceable and take a batch of the "
                 f"data's shape, {shape}, but gave {error!r:.300}."
             ) from error
-        if not np.isfinite(values).all():
+        # An end may be singular, which solvers that never ask about it don't mind.
+        if not np.isfinite(values[1:-1]).all():
             raise UserError(f"The velocity from {self.kind} is NaN or infinite on Gaussian noise.")
+        values[~np.isfinite(values)] = 0
         return (values.reshape(-1, len(directions)) @ directions).ravel().tolist()
 
 
 def same_outputs(probe: list[float], other: list[float]) -> bool:
     """Whether two probes differ by no more than another machine's rounding."""
-    return bool(np.linalg.norm(np.subtract(probe, other)) <= 2e-5 * np.linalg.norm(probe))
+    a, b = np.reshape([probe, other], (2, len(_PROBED_TIMES), -1))
+    return bool(np.all(np.linalg.norm(a - b, axis=1) <= 5e-5 * np.linalg.norm(a, axis=1)))
 
 
 @eqx.filter_jit

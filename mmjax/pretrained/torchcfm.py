@@ -1,6 +1,7 @@
 """Checkpoints of torchcfm's UNet."""
 
 import itertools
+import logging
 import re
 from pathlib import Path
 
@@ -19,6 +20,7 @@ RELEASED = {
     "fm_cifar10_weights_step_400000.pt": "FM",
 }
 
+_PARTS = ("net_model.", "ema_model.")
 _LAYERS = {
     "": "",
     "norm_in": ".in_layers.0",
@@ -32,15 +34,30 @@ _LAYERS = {
     "out": ".proj_out",
 }
 
+_log = logging.getLogger(__name__)
+
 
 def read_torchcfm(name: str, *, ema: bool, heads: int, head_channels: int) -> ImportedFlow:
     """Reads the checkpoint at the path `name`, or downloads the released one of that name."""
     path = Path(name).expanduser()
     if not path.exists():
         path = download(f"{RELEASE}/{name}", None, "torchcfm")
-    tensors = _state_dict(read_checkpoint(path), "ema_model" if ema else "net_model")
-    net = _with_heads(_architecture(tensors), heads, head_channels)
-    channels, blocks = tensors["input_blocks.0.0.weight"].shape[1], _blocks(net)
+    checkpoint = read_checkpoint(path)
+    tensors = _state_dict(checkpoint, ema)
+    net, channels = _architecture(tensors), tensors["input_blocks.0.0.weight"].shape[1]
+    # torchcfm's CIFAR-10 script has a flag for the width alone, and heads of 64 channels.
+    from_script = net.clone(width=UNet.width) == UNet() and channels == 3
+    if (
+        not (heads or head_channels)
+        and from_script
+        and any(n.startswith(_PARTS) for n in checkpoint)
+    ):
+        _log.info(
+            "%s is as torchcfm's CIFAR-10 script saves, so heads have 64 channels.", path.name
+        )
+        head_channels = UNet.head_channels
+    net = _with_heads(net, heads, head_channels)
+    blocks = _blocks(net)
 
     def rename(layer: str) -> str:
         block, _, inner = layer.partition(".")
@@ -51,15 +68,17 @@ def read_torchcfm(name: str, *, ema: bool, heads: int, head_channels: int) -> Im
     return ImportedFlow(RELEASED.get(path.name, "torchcfm"), net, weights, (side, side, channels))
 
 
-def _state_dict(tensors: Tensors, part: str) -> Tensors:
-    """Returns the named part of the checkpoint, or its only network, without wrappers' prefixes."""
+def _state_dict(tensors: Tensors, ema: bool) -> Tensors:
+    """Returns the EMA or plain network, or the only one, without wrappers' prefixes."""
     first = "time_embed.0.weight"
     prefixes = [name.removesuffix(first) for name in tensors if name.endswith(first)]
     if not prefixes:
         raise UserError(f"it has no tensor {first}, so it is not a torchcfm UNet.")
-    chosen = [prefix for prefix in prefixes if part in prefix.split(".")] or prefixes
-    if len(chosen) > 1:
-        raise UserError(f"it has no {part} among its networks {chosen}. Save one state_dict().")
+    chosen = [prefix for prefix in prefixes if prefix.startswith(_PARTS[ema])] or prefixes
+    if len(chosen) > 1 or chosen[0].startswith(_PARTS[not ema]):
+        raise UserError(
+            f"it has no {_PARTS[ema][:-1]}, only {chosen}. Change ema, or save one state_dict()."
+        )
     (prefix,) = chosen
     return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
 
@@ -91,9 +110,7 @@ def _architecture(tensors: Tensors) -> UNet:
 
 
 def _with_heads(net: UNet, heads: int, head_channels: int) -> UNet:
-    # torchcfm's CIFAR-10 script has a flag for the width alone, and heads of 64 channels.
-    from_script = net.clone(width=UNet.width) == UNet()
-    if not (heads or head_channels or from_script):
+    if not (heads or head_channels):
         raise UserError(
             "the tensor middle_block.1.qkv doesn't say how many attention heads it has. Set "
             "head_channels to the model's num_head_channels or, if it had none, heads to its "

@@ -1,6 +1,5 @@
 """From PyTorch's files and layouts to the weights of a Linen module."""
 
-import pickle
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -38,15 +37,20 @@ def fill(
     for (*layer, kind), like in flatten_dict(shapes).items():
         ending = "weight" if kind in ("kernel", "scale") else kind
         name = f"{rename('.'.join(layer))}.{ending}".lstrip(".")
-        if name not in unused:
-            raise UserError(f"it lacks the tensor {name}.")
-        tensor = unused.pop(name)
+        tensor = tensor_named(unused, name)
+        del unused[name]
         weights[*layer, kind] = _as_kernel(tensor, like.ndim) if kind == "kernel" else tensor
         if weights[*layer, kind].shape != like.shape:
             raise UserError(f"its tensor {name}, of shape {tensor.shape}, doesn't fit the rest.")
     if unused:
         raise UserError(f"its tensor {min(unused)} belongs to a layer that is not supported.")
     return {"params": unflatten_dict(weights)}
+
+
+def tensor_named(tensors: Tensors, name: str) -> np.ndarray:
+    if name not in tensors:
+        raise UserError(f"it lacks the tensor {name}.")
+    return tensors[name]
 
 
 def _as_kernel(tensor: np.ndarray, ndim: int) -> np.ndarray:
@@ -66,10 +70,10 @@ def _read_with_torch(path: Path) -> Tensors:
         ) from None
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+    except Exception as error:  # A file that isn't PyTorch's raises almost anything.
         raise UserError(
-            f"{path.name} is damaged, or holds more than tensors and so could run code. "
-            "Fetch it again, or save the model's state_dict() alone."
+            f"{path} is damaged, or holds more than tensors and so could run code. "
+            "Delete it and fetch it again, or save the model's state_dict() alone."
         ) from error
 
     def tensors(value: object, name: str) -> Iterator[tuple[str, np.ndarray]]:

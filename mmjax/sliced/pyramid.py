@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Float32
 
-# Height, width and channels. Anything but an image is one pixel with many channels.
+# Height, width and channels. A row is one pixel with many channels.
 Grid: TypeAlias = tuple[int, int, int]
 
 _DIRECTIONS_A_STEP = 256
@@ -51,7 +51,7 @@ class Stage(NamedTuple):
 
 
 def as_grid(shape: tuple[int, ...]) -> Grid:
-    return (shape[0], shape[1], shape[2]) if len(shape) == 3 else (1, 1, math.prod(shape))
+    return (shape[0], shape[1], math.prod(shape[2:])) if len(shape) > 1 else (1, 1, shape[0])
 
 
 def plan(

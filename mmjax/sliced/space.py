@@ -45,12 +45,15 @@ class Space(NamedTuple):
         names, counts = np.unique([] if labels is None else labels, return_counts=True)
         if names.dtype.kind == "f" and np.any(names % 1):
             raise UserError("labels must be classes, not measurements. Those can be columns.")
-        centre = data.mean(axis=0, dtype=float).astype(np.float32)
-        variance = np.square(data - centre).mean(axis=0, dtype=float)
-        # Pixels share their units, and columns don't.
-        scale = np.sqrt(variance.mean(keepdims=True) if data.ndim == 4 else variance)
+        if data.ndim > 2:
+            centre = data.mean(axis=0, dtype=float).astype(np.float32)
+            scale = np.sqrt(np.square(data - centre).mean(dtype=float))
+        else:
+            # Each column has its own units, and an outlier must not squeeze the rest of it.
+            lower, centre, upper = np.quantile(data, [0.16, 0.5, 0.84], axis=0)
+            scale = np.where(upper > lower, (upper - lower) / 2, data.std(axis=0, dtype=float))
         return cls(
-            centre,
+            centre.astype(np.float32),
             np.where(scale > 0, scale, 1).astype(np.float32),
             data.min(axis=0),
             data.max(axis=0),
@@ -74,6 +77,8 @@ class Space(NamedTuple):
         images: BatchLike | None = None,
     ) -> Points:
         """Returns noise with its conditions. Classes that aren't given are drawn as in the data."""
+        if not len(keys):
+            raise UserError("Ask for one sample or more.")
         x = _START_SPREAD * randomness.source_noise(keys, self.shape)
         if (images is None) != (self.known is None):
             raise UserError(
@@ -83,6 +88,8 @@ class Space(NamedTuple):
             if (images := as_state(images)).shape != x.shape:
                 raise UserError(f"Expected images of shape {x.shape}, not {images.shape}.")
             x = self._where_known(self.encode(images, None).x, x)
+            if not isinstance(x, jax.core.Tracer) and not jnp.isfinite(x).all():
+                raise UserError("A known value is NaN or infinite. The mask is True where known.")
         if labels is None and self.labels:
             draws = jax.scipy.special.ndtr(randomness.normal(keys, 1, ()))
             return Points(x, jnp.searchsorted(np.cumsum(self.shares[:-1]), draws))

@@ -20,21 +20,22 @@ def step(
     *,
     knots: int = 128,
 ) -> Float[Array, "n d"]:
-    """Returns x + step_size · (d / H) · Wᵀ(T(Wx) - Wx), for unit directions W.
+    """Returns x + step_size · (d / H) · Wᵀ(T(Wx) - Wx), for the directions W at unit length.
 
     T is each direction's optimal transport from the particles to the data, interpolated between
     `knots` quantiles. Repeated steps are stable for a step_size up to about H / (H + d).
     """
-    x, data, directions = (as_state(array) for array in (particles, data, directions))
-    shapes = [array.shape for array in (x, data, directions)]
+    x, target, lines = (as_state(array) for array in (particles, data, directions))
+    shapes = [array.shape for array in (x, target, lines)]
     if any(len(shape) != 2 or 0 in shape or shape[1] != x.shape[-1] for shape in shapes):
         raise UserError(f"Expected the shapes [n, d], [m, d] and [H, d], not {shapes}.")
     if knots < 2:
         raise UserError(f"knots must be 2 or more, not {knots}.")
-    moved, scale = jnp.copy(x), step_size * x.shape[1] / len(directions)
-    for block in jnp.array_split(directions, -(-len(directions) // _BLOCK)):
+    lines /= jnp.linalg.norm(lines, axis=1, keepdims=True).clip(1e-30)
+    moved, scale = jnp.copy(x), step_size * x.shape[1] / len(lines)
+    for block in jnp.array_split(lines, -(-len(lines) // _BLOCK)):
         projections = _project(block, x)
-        maps = fit_maps(projections, _project(block, data), knots)
+        maps = fit_maps(projections, _project(block, target), knots)
         moved = _add_moves(moved, scale * block, maps, projections)
     return moved
 

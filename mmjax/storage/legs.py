@@ -40,6 +40,8 @@ def write_legs(
 
 def read_legs(path: Path) -> tuple[list[Leg], Tensors, dict[str, Any]]:
     """Returns the legs, and the other arrays and values. An array `known` is the legs' mask."""
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. A saved sliced flow is one safetensors file.")
     arrays, record = read_tensors(path)
     if "legs" not in record:
         raise UserError(f"{path} does not hold a sliced flow.")

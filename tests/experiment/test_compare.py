@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
@@ -38,6 +39,7 @@ def test_the_reference_is_its_makers_training_part_unless_a_split_is_named(tmp_p
     source = saved(tmp_path / "a.npz", x_train=rows[:50], x_test=rows[50:])
     found = [mmjax.compare(source, source, split=split)["protocol"] for split in (None, "test")]
     assert [(p["count"], p["reference"]["count"]) for p in found] == [(50, 50), (50, 20)]
+    assert mmjax.compare(source, source, split="test")["copies"] > 0.8
 
 
 def test_compare_gives_a_runs_own_figures(tmp_path):
@@ -48,6 +50,14 @@ def test_compare_gives_a_runs_own_figures(tmp_path):
     found = mmjax.compare(tmp_path / row["samples"], "digits", split="test")
     assert {key: found[key] for key in row["metrics"]} == pytest.approx(row["metrics"], rel=1e-3)
     assert results["real"]["metrics"]["copies"] < 0.02
+
+
+def test_too_many_pixels_are_refused_before_training(tmp_path):
+    config = mmjax.default_config()
+    config.data.source = saved(tmp_path / "a.npz", x=np.zeros((9, 256, 256, 3), np.uint8))
+    config.flow.batch_size, config.correctors = jax.device_count(), ()
+    with pytest.raises(UserError, match="too many to compare as pixels"):
+        mmjax.run(config, tmp_path / "run")
 
 
 def test_a_mirrored_copy_counts_where_training_mirrors():

@@ -17,7 +17,7 @@ MODULE = """
 from tests.helpers import gaussian_velocity
 
 def flow():
-    return lambda t, x: {scale} * gaussian_velocity(t, x)
+    return lambda t, x: gaussian_velocity(t, x) * ({scale})
 
 def wrong_shape():
     return lambda t, x: x[:, :1]
@@ -69,7 +69,7 @@ def test_a_users_own_flow_works_in_the_datas_units_and_is_known_by_its_outputs(
 
     write_module(scale=1 + 1e-6)
     assert mmjax.run(own_config, "run")["rows"] == first["rows"]
-    write_module(scale=1.01)
+    write_module(scale="1 + 0.01 * (t > 0.95)")
     with pytest.raises(UserError, match="no longer gives the outputs"):
         mmjax.load("run")
     assert mmjax.run(own_config, "run")["networks"] != first["networks"]

@@ -85,6 +85,14 @@ def test_an_unsupported_option_is_named(tmp_path, option, message):
         mmjax.load_flow(tmp_path / "a.pt", heads=1)
 
 
+def test_neither_heads_nor_the_other_weights_are_guessed(tmp_path):
+    weights = unet(dim=(3, 32, 32), num_channels=64, num_res_blocks=2).state_dict()
+    for content, message in [(weights, "how many"), ({"net_model": weights}, "no ema_model")]:
+        torch.save(content, tmp_path / "a.pt")
+        with pytest.raises(UserError, match=message):
+            mmjax.load_flow(tmp_path / "a.pt")
+
+
 def test_a_checkpoint_cannot_run_code_and_a_cut_one_is_named(tmp_path):
     class MakesFolder:
         def __reduce__(self):
@@ -93,7 +101,7 @@ def test_a_checkpoint_cannot_run_code_and_a_cut_one_is_named(tmp_path):
     torch.save({"ema_model": MakesFolder()}, tmp_path / "code.pt")
     torch.save(unet(**SMALL).state_dict(), tmp_path / "whole.pt")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "whole.pt").read_bytes()[:99_999])
-    (tmp_path / "page.pt").write_text("<html>Not found</html>")
+    (tmp_path / "page.pt").write_text("Go")
     (tmp_path / "empty.pt").touch()
     for name in ("code.pt", "cut.pt", "page.pt", "empty.pt"):
         with pytest.raises(UserError, match=f"{name} is damaged, or holds more than tensors"):

@@ -85,3 +85,12 @@ def test_an_imported_diffusion_model_is_stored_whole(tmp_path):
     assert (loaded.net, loaded.shape, loaded.identity()) == (net, flow.shape, flow.identity())
     for ours, theirs in zip(*(jax.tree.leaves(f.velocity()) for f in (loaded, flow)), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_any_failure_of_the_hub_is_one_message(monkeypatch):
+    def cut(*arguments, **options):
+        raise RuntimeError("peer closed connection")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", cut)
+    with pytest.raises(UserError, match="hub gave RuntimeError"):
+        mmjax.load_flow("someone/model")

@@ -1,5 +1,7 @@
 import logging
+import sys
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -108,12 +110,49 @@ def test_an_interrupted_fit_resumes_to_the_same_samples(both, tmp_path, monkeypa
         return swf.sample_while_fitting(data, key=KEY, labels=labels, mask=KNOWN, **wanted, **SMALL)
 
     monkeypatch.setattr(sliced, "fit_leg", dying_once)
+    monkeypatch.setattr(sliced, "_SHARE_FOR_SAVING", np.inf)
     with pytest.raises(KeyboardInterrupt):
         run()
     for _ in range(2):
         np.testing.assert_array_equal(run(), both.inpaint(KEY, images, labels=asked))
     assert len(fitted) == len(both.legs) + 1
     assert len(list(tmp_path.glob("*/*.safetensors"))) == 1
+
+
+@pytest.mark.parametrize("lost", ["nothing", "leg-0"])
+def test_stages_that_ran_ahead_of_the_saved_particles_or_are_lost_are_fitted_again(
+    both, tmp_path, monkeypatch, lost
+):
+    with monkeypatch.context() as patch:
+        # The particles are saved after the first stage alone, and the last stage never lands.
+        patch.setattr(sliced, "_SHARE_FOR_SAVING", 1e-9)
+        write = sliced.write_tensors
+        patch.setattr(sliced, "write_tensors", lambda *a: write(*a) if a[1] else sys.exit())
+        with pytest.raises(SystemExit):
+            fit_both(workdir=tmp_path)
+    for file in tmp_path.glob(f"*/{lost}.safetensors"):
+        file.unlink()
+    assert eqx.tree_equal(fit_both(workdir=tmp_path).legs, both.legs)
+
+
+def test_no_stage_moves_a_known_pixel(both):
+    start = both.space.start(jax.random.split(KEY, 400), images=flat_images(1, 400)[0])
+    for leg in both.legs:
+        moves = np.asarray(leg(start).x - start.x)
+        assert (moves[:, KNOWN].any(), moves[:, ~KNOWN].any()) == (False, True)
+
+
+def test_an_outlier_leaves_the_rest_of_its_column_alone():
+    rows = np.random.default_rng(0).normal(size=(5_000, 3))
+    rows[0, 0] = 99_999
+    samples = swf.fit(rows, key=KEY, particles=8_000).sample(KEY, 2_000)
+    np.testing.assert_allclose(np.quantile(samples[:, 0], [0.16, 0.5, 0.84]), [-1, 0, 1], atol=0.15)
+
+
+def test_images_with_no_channel_axis_are_grey_images():
+    flat, deep = (np.zeros((9, 6, 10, *axis)) for axis in [(), (1,)])
+    plans = [sliced.Fitting(x, None, None, sliced.Settings(), 0).stages for x in (flat, deep)]
+    assert plans[0] == plans[1]
 
 
 def test_a_fit_states_its_size_first_and_refuses_too_large_a_record(tmp_path, caplog):
@@ -131,6 +170,7 @@ def test_a_fit_states_its_size_first_and_refuses_too_large_a_record(tmp_path, ca
         ({"data": np.zeros((9, 4, 4, 1), np.uint8)}, "127.5"),
         ({"data": np.full((9, 2), np.nan)}, "finite"),
         ({"data": np.zeros(9)}, "two or more examples"),
+        ({"data": np.zeros((9, 3, 8, 8))}, "channels last"),
         ({"labels": np.zeros(8)}, "one label for each"),
         ({"labels": np.linspace(0, 1, 9)}, "must be classes"),
         ({"mask": np.ones(2, bool)}, "filled in"),

@@ -46,6 +46,8 @@ def columns(results: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, li
         lines.append(line)
     names = max(lines, key=len)
     lines.insert(0, {"Sampler": f"real data ({real['count']:,})"} | _metrics(real["metrics"], fd))
+    if fd == "FID" and "fid" not in real["metrics"]:
+        lines[0][fd] += " (too few for FID)"
     return {name: [line.get(name, "") for line in lines] for name in names}
 
 
