@@ -1,12 +1,10 @@
 """Metrics of nearest neighbours: precision and recall, and the check for copies."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
-from sklearn.metrics.pairwise import euclidean_distances
-from sklearn.neighbors import NearestNeighbors
 
 _BALL_NEIGHBOUR = 3
 _BLOCK = 512
@@ -29,14 +27,14 @@ def precision_and_recall(
     y_norms = np.sum(y**2, axis=1)
     for start in range(0, len(x), _BLOCK):
         block = slice(start, start + _BLOCK)
-        squares = euclidean_distances(x[block], y, Y_norm_squared=y_norms, squared=True)
+        squares = np.sum(x[block] ** 2, axis=1)[:, None] + y_norms - 2 * x[block] @ y.T
         precise[block] = (squares <= y_balls).any(axis=1)
         recalled |= (squares <= x_balls[block, None]).any(axis=0)
     return float(precise.mean()), float(recalled.mean())
 
 
 def _squared_radii(x: Float[np.ndarray, "n features"]) -> Float[np.ndarray, " n"]:
-    search = NearestNeighbors(n_neighbors=min(_BALL_NEIGHBOUR, len(x) - 1)).fit(x)
+    search = _search(x, min(_BALL_NEIGHBOUR, len(x) - 1))
     # The slack keeps a point in a ball of its own repeats, whatever the rounding.
     return search.kneighbors()[0][:, -1] ** 2 + 1e-12 * np.sum(x**2, axis=1)
 
@@ -64,7 +62,7 @@ def nearest(
         numbered = enumerate(batch, start)
         new = np.array([n for n, r in numbered if first_seen.setdefault(hash(r.tobytes()), n) == n])
         if len(new):
-            search = NearestNeighbors(n_neighbors=min(2, len(new))).fit(batch[new - start])
+            search = _search(batch[new - start], min(2, len(new)))
             found, where = search.kneighbors(samples)
             distances, indices = np.hstack([distances, found]), np.hstack([indices, new[where]])
             order = np.argsort(distances, axis=1)[:, :2]
@@ -73,3 +71,10 @@ def nearest(
     # With one distinct example there is no second, and only an exact copy is one.
     first, second = distances[:, 0], np.where(np.isinf(distances[:, 1]), *distances.T)
     return Nearest(indices[:, 0], first / np.maximum(second, 1e-30))
+
+
+def _search(points: Float[np.ndarray, "n features"], neighbours: int) -> Any:
+    # Imported here because it takes a second, and sampling doesn't need it.
+    from sklearn.neighbors import NearestNeighbors
+
+    return NearestNeighbors(n_neighbors=neighbours).fit(points)

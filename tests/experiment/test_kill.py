@@ -20,7 +20,7 @@ def die_before_renaming(event, arguments):
             os.kill(os.getpid(), signal.SIGKILL)
 
 sys.addaudithook(die_before_renaming)
-main([f"--workdir={workdir}"])
+sys.exit(main([f"--workdir={workdir}"]))
 """
 
 DEATHS = [
@@ -44,9 +44,14 @@ def test_a_run_killed_in_every_stage_ends_with_the_same_samples(finished, tmp_pa
     workdir = tmp_path / "run"
     write_record(workdir / "format.json", {})
     write_record(workdir / CONFIG, {"config": tiny_config().to_dict()})
+    # Each life would otherwise compile the same programs again.
+    compiled = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     for pattern, nth in DEATHS:
-        process = python("-c", DYING_RUN, workdir, pattern, nth)
+        process = python("-c", DYING_RUN, workdir, pattern, nth, **compiled)
         assert process.returncode == -signal.SIGKILL, (pattern, process.stderr)
-    process = python("-m", "mmjax.main", f"--workdir={workdir}")
+    process = python("-m", "mmjax.main", f"--workdir={workdir}", **compiled)
     assert process.returncode == 0, process.stderr
     assert outcome(workdir) == outcome(finished)

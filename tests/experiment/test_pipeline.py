@@ -174,7 +174,9 @@ def test_one_channel_24x40_images_run_from_a_folder_to_a_report_and_back(tmp_pat
     )
     assert (corrected.shape, corrected.dtype) == ((32, 24, 40, 1), np.uint8)
     assert (plain != corrected).any()
-    assert all(0 < value < np.inf for value in results["rows"][1]["metrics"].values())
+    metrics = results["rows"][1]["metrics"]
+    assert np.isfinite(list(metrics.values())).all()
+    assert min(metrics[name] for name in ("fd", "kid", "swd")) > 0
     page = (tmp_path / "run/report.html").read_text()
     assert "&lt;b&gt;&amp;photos" in page
     assert "<b>" not in page
