@@ -6,7 +6,7 @@ from mmjax.storage.cache import download
 
 # Each one's address, and the SHA-256 of each file there.
 DOWNLOADS: dict[str, tuple[str, dict[str, str]]] = {
-    # The makers' own site no longer serves it. These are the same files, kept by the CVDF.
+    # The makers' files, from the mirror that tensorflow-datasets uses too.
     "mnist": (
         "https://storage.googleapis.com/cvdf-datasets/mnist",
         {

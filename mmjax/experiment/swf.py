@@ -79,9 +79,8 @@ class SlicedRun:
         flow = stage(run.workdir, "swf", inputs | ({} if recorded else {"riders": asked}))
         folder = stage(run.workdir, "samples", asked | {"flow": flow.name}, announce=False)
         samples, record = folder / "samples.npz", folder / "measures.json"
-        finished = record.exists() and samples.exists()
         model = fitting.record(flow) if recorded else None
-        if not finished:
+        if not (record.exists() and samples.exists()):
             start = space.start(keys, self._asked, self._given)
             ride = _replay(model, start) if model else fitting.carry(start, flow)
             examples = run.units.decode(space.decode(ride.points, self._given))

@@ -2,6 +2,8 @@
 
 So the directions of one step never disturb each other. Each can be transported all the way, and
 nothing can diverge.
+
+Saved flows hold seeds, so what is drawn from a seed is part of the stored format.
 """
 
 import math
