@@ -67,8 +67,10 @@ def speed(images: np.ndarray) -> None:
 
     # The hardest case: little is left to do, and the exact update is mostly sampling noise.
     x = flow.sample(jax.random.key(1), len(data)).reshape(data.shape)
-    late = error(x, swf.step(x, data, directions), textbook_step(x, data, directions))
-    print(f"From that flow's samples, a step's update is {late:.2%} from the exact one.")
+    exact = textbook_step(x, data, directions)
+    for knots in (32, 128):
+        late = error(x, swf.step(x, data, directions, knots=knots), exact)
+        print(f"From that flow's samples, with {knots} knots, a step is {late:.1%} from exact.")
 
 
 def memory(images: np.ndarray) -> None:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 from jaxtyping import Array, Float, Int
@@ -18,6 +19,14 @@ from mmjax.sliced.pyramid import Grid, Stage
 
 _POOL_NUMBERS = 2**19
 _CLASS_WEIGHT = 0.7
+
+
+class Windows(NamedTuple):
+    """The directions of one step, or of one of its windows."""
+
+    bases: Float[Array, "*windows each window"]
+    offsets: Float[Array, "*windows each classes"]
+    cells: Int[Array, "*windows window"]
 
 
 class Directions(NamedTuple):
@@ -31,6 +40,11 @@ class Directions(NamedTuple):
     offsets: Float[Array | np.ndarray, "pool each classes"]
     choices: Int[Array | np.ndarray, "steps windows"]
     cells: Int[Array | np.ndarray, "steps windows window"]
+
+    def of_step(self, number: int | Array) -> Windows:
+        chosen = self.choices[number]
+        parts = self.bases[chosen], self.offsets[chosen], self.cells[number]
+        return Windows(*map(jnp.asarray, parts))
 
     def checksum(self) -> Float[np.ndarray, " 4"]:
         """Changes with the random stream, and hardly with rounding."""

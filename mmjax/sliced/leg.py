@@ -11,13 +11,14 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mmjax.fields import Batch
-from mmjax.sliced.directions import Directions, draw_directions
+from mmjax.sliced.directions import Directions, Windows, draw_directions
 from mmjax.sliced.pyramid import Stage, as_grid, upsampler
 from mmjax.sliced.transport import Maps, fit_maps
 
 # Points in a stage's own space. A row for each coordinate, so that windows are whole rows.
 Cells: TypeAlias = Float[Array, "cells points"]
-Lines: TypeAlias = Float[Array, "windows each points"]
+Lines: TypeAlias = Float[Array, "*windows each points"]
+Freedom: TypeAlias = Float[Array, " cells"] | None
 
 # A coarse cell that is mostly known would need huge moves of its few other pixels.
 _LEAST_FREEDOM = 0.3
@@ -57,18 +58,19 @@ def fit_leg(
 ) -> tuple[Leg, Points]:
     """Returns the fitted stage, and where it has taken the particles."""
     classes = 0 if data.classes is None else int(data.classes.max()) + 1
-    directions = jax.device_put(draw_directions(seed, stage, as_grid(data.x.shape[1:]), classes))
+    directions = draw_directions(seed, stage, as_grid(data.x.shape[1:]), classes)
     freedom = _freedom(known, stage)
     z, target, steps = _descend(particles.x, stage), _descend(data.x, stage), []
     for number in range(stage.steps):
-        lines = _project(z, particles.classes, directions, number)
-        maps = fit_maps(lines, _project(target, data.classes, directions, number), knots)
+        windows = directions.of_step(number)
+        lines = _project(z, particles.classes, windows)
+        maps = fit_maps(lines, _project(target, data.classes, windows), knots)
         maps = maps._replace(moves=stage.step_size * np.asarray(maps.moves))
-        z = _move(z, lines, maps, directions, number, freedom)
+        z = _move_many(z, freedom, windows, maps, lines)
         steps.append(jax.device_get(maps))
         on_step(stage.directions // stage.steps)
     record = jax.device_put(jax.tree.map(lambda *parts: np.stack(parts), *steps))
-    leg = Leg(stage, tuple(seed), directions, record, known)
+    leg = Leg(stage, tuple(seed), jax.device_put(directions), record, known)
     return leg, particles._replace(x=_ascend(particles.x, z, stage, known))
 
 
@@ -84,37 +86,31 @@ def _replay(
 
     def step(z: Cells, numbered: tuple[Int[Array, ""], Maps]) -> tuple[Cells, None]:
         number, maps = numbered
-        lines = _project(z, points.classes, directions, number)
-        return _move(z, lines, maps, directions, number, freedom), None
+        windows = directions.of_step(number)
+        return _move(z, freedom, windows, maps, _project(z, points.classes, windows)), None
 
     z, _ = jax.lax.scan(step, _descend(points.x, stage), (jnp.arange(stage.steps), record))
     return _ascend(points.x, z, stage, known)
 
 
 @jax.jit
-def _project(
-    z: Cells, classes: Int[Array, " points"] | None, directions: Directions, number: int | Array
-) -> Lines:
-    chosen = directions.choices[number]
-    lines = jnp.matmul(directions.bases[chosen], z[directions.cells[number]], precision="highest")
+def _project(z: Cells, classes: Int[Array, " points"] | None, windows: Windows) -> Lines:
+    lines = jnp.matmul(windows.bases, z[windows.cells], precision="highest")
     if classes is None:
         return lines
-    offsets = directions.offsets[chosen]
-    return lines + offsets @ jax.nn.one_hot(classes, offsets.shape[-1], axis=0)
+    return lines + windows.offsets @ jax.nn.one_hot(classes, windows.offsets.shape[-1], axis=0)
+
+
+def _move(z: Cells, freedom: Freedom, windows: Windows, maps: Maps, lines: Lines) -> Cells:
+    back = windows.bases.mT * (1 if freedom is None else freedom[windows.cells][..., None])
+    return z.at[windows.cells].add(back @ maps(lines), unique_indices=True)
 
 
 @partial(jax.jit, donate_argnums=0)
-def _move(
-    z: Cells,
-    lines: Lines,
-    maps: Maps,
-    directions: Directions,
-    number: int | Array,
-    freedom: Float[Array, " cells"] | None,
-) -> Cells:
-    back, cells = directions.bases[directions.choices[number]].mT, directions.cells[number]
-    back = back if freedom is None else back * freedom[cells][..., None]
-    return z.at[cells].add(back @ maps(lines), unique_indices=True)
+def _move_many(z: Cells, freedom: Freedom, windows: Windows, maps: Maps, lines: Lines) -> Cells:
+    """Window by window, so that the moves of many particles stay in the processor's cache."""
+    each = windows, maps, lines
+    return jax.lax.scan(lambda z, window: (_move(z, freedom, *window), None), z, each)[0]
 
 
 @partial(jax.jit, static_argnames="stage")
@@ -139,9 +135,7 @@ def _ascend(x: Batch, z: Cells, stage: Stage, known: Bool[Array, "*shape"] | Non
     return moved if known is None else jnp.where(known, x, moved)
 
 
-def _freedom(
-    known: Bool[ArrayLike, "*shape"] | None, stage: Stage
-) -> Float[Array, " cells"] | None:
+def _freedom(known: Bool[ArrayLike, "*shape"] | None, stage: Stage) -> Freedom:
     """Returns the share of a cell's move that its unknown pixels can make."""
     if known is None:
         return None

@@ -9,7 +9,8 @@ from mmjax.fields import as_state
 from mmjax.sliced.transport import Maps, fit_maps
 
 # Only this many directions are projected at a time, so memory doesn't grow with their number.
-_BLOCK = 256
+_BLOCK = 384
+_PARTICLES_AT_ONCE = 2_000
 
 
 def step(
@@ -18,7 +19,7 @@ def step(
     directions: Float[ArrayLike, "H d"],
     step_size: Float[ArrayLike, ""] = 1.0,
     *,
-    knots: int = 128,
+    knots: int = 32,
 ) -> Float[Array, "n d"]:
     """Returns x + step_size · (d / H) · Wᵀ(T(Wx) - Wx), for the directions W at unit length.
 
@@ -49,4 +50,15 @@ def _project(block: Float[Array, "h d"], x: Float[Array, "n d"]) -> Float[Array,
 def _add_moves(
     x: Float[Array, "n d"], block: Float[Array, "h d"], maps: Maps, projections: Float[Array, "h n"]
 ) -> Float[Array, "n d"]:
-    return x + maps(projections).T @ block
+    # Part by part: fresh memory for all the moves would cost a CPU nearly as much as making them.
+    size = min(_PARTICLES_AT_ONCE, len(x))
+
+    def add(part: Array, x: Float[Array, "n d"]) -> Float[Array, "n d"]:
+        start = jnp.minimum(part * size, len(x) - size)
+        moves = maps(jax.lax.dynamic_slice_in_dim(projections, start, size, axis=1))
+        # The last part may overlap the one before.
+        moves = jnp.where(start + jnp.arange(size) >= part * size, moves, 0)
+        moved = jax.lax.dynamic_slice_in_dim(x, start, size) + moves.T @ block
+        return jax.lax.dynamic_update_slice_in_dim(x, moved, start, axis=0)
+
+    return jax.lax.fori_loop(0, -(-len(x) // size), add, x)

@@ -58,18 +58,18 @@ def test_a_map_keeps_order_at_any_scale(seed, scale):
 
 def test_a_step_is_the_textbook_update_in_blocks_and_under_jit():
     random = RANDOM(0)
-    x, data = random.normal(size=(2, 900, 6)).astype(np.float32)
+    x, data = random.normal(size=(2, 2_300, 6)).astype(np.float32)
     data = data**2
     data[:, 0] = 1  # A constant pixel.
-    lines = random.normal(size=(300, 6))
+    lines = random.normal(size=(400, 6))
     lines /= np.linalg.norm(lines, axis=1, keepdims=True)
     ranks = (lines @ x.T).argsort().argsort()
     moves = np.take_along_axis(np.sort(lines @ data.T), ranks, 1) - lines @ x.T
-    update = 0.5 * 6 / 300 * moves.T @ lines
+    update = 0.5 * 6 / 400 * moves.T @ lines
     given = jnp.asarray(x)
-    moved = swf.step(given, data, lines, 0.5, knots=32)
+    moved = swf.step(given, data, lines, 0.5)
     assert np.linalg.norm(moved - given - update) < 0.05 * np.linalg.norm(update)
-    jitted = jax.jit(swf.step, static_argnames="knots")(x, data, lines, 0.5, knots=32)
+    jitted = jax.jit(swf.step)(x, data, lines, 0.5)
     np.testing.assert_allclose(jitted, moved, atol=1e-4)
     with pytest.raises(UserError, match="Expected the shapes"):
         swf.step(x, data[:, :5], lines)
