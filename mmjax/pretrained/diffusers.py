@@ -11,12 +11,11 @@ from jaxtyping import Float
 from scipy.special import expit
 
 from mmjax.errors import UserError
-from mmjax.fields import field_arguments
 from mmjax.flows.adapters import PREDICTIONS
 from mmjax.nets.unet import UNet
 from mmjax.pretrained.hub import find_file, model_folder, read_options, require_options
 from mmjax.pretrained.imported import ImportedFlow
-from mmjax.pretrained.weights import fill, read_checkpoint
+from mmjax.pretrained.weights import fill_unet, read_checkpoint
 from mmjax.storage.tensors import Tensors
 
 _WEIGHTS = ("unet/diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.safetensors")
@@ -83,13 +82,8 @@ def read_diffusers(name: str) -> ImportedFlow:
     net = _architecture(options)
     prediction, alpha_bars = _schedule(read_options(find_file(folder, *_SCHEDULER)))
     tensors = read_checkpoint(find_file(model_folder(name, *_WEIGHTS), *_WEIGHTS))
-    blocks, channels, size = _blocks(net), options["in_channels"], options["sample_size"]
-
-    def rename(layer: str) -> str:
-        block, _, inner = layer.partition(".")
-        return blocks[block] + _LAYERS[inner]
-
-    weights = fill(net, field_arguments((8, 8, channels)), _join_qkv(tensors, net), rename)
+    channels, size = options["in_channels"], options["sample_size"]
+    weights = fill_unet(net, channels, _join_qkv(tensors, net), _blocks(net), _LAYERS)
     if not options["flip_sin_to_cos"]:
         time_in = weights["params"]["time_in"]
         time_in["kernel"] = np.roll(time_in["kernel"], net.width // 2, axis=0)

@@ -6,10 +6,9 @@ import re
 from pathlib import Path
 
 from mmjax.errors import UserError
-from mmjax.fields import field_arguments
 from mmjax.nets.unet import UNet
 from mmjax.pretrained.imported import ImportedFlow
-from mmjax.pretrained.weights import fill, read_checkpoint
+from mmjax.pretrained.weights import fill_unet, read_checkpoint
 from mmjax.storage.cache import download
 from mmjax.storage.tensors import Tensors
 
@@ -57,13 +56,7 @@ def read_torchcfm(name: str, *, ema: bool, heads: int, head_channels: int) -> Im
         )
         head_channels = UNet.head_channels
     net = _with_heads(net, heads, head_channels)
-    blocks = _blocks(net)
-
-    def rename(layer: str) -> str:
-        block, _, inner = layer.partition(".")
-        return blocks[block] + _LAYERS[inner]
-
-    weights = fill(net, field_arguments((8, 8, channels)), tensors, rename)
+    weights = fill_unet(net, channels, tensors, _blocks(net), _LAYERS)
     side = 32 if "_cifar10_weights_step_" in path.name else None
     return ImportedFlow(RELEASED.get(path.name, "torchcfm"), net, weights, (side, side, channels))
 

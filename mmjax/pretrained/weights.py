@@ -10,7 +10,8 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from mmjax.errors import UserError
-from mmjax.fields import Arguments
+from mmjax.fields import Arguments, field_arguments
+from mmjax.nets.unet import UNet
 from mmjax.storage.cache import cached
 from mmjax.storage.files import file_digest
 from mmjax.storage.tensors import Tensors, read_safetensors
@@ -45,6 +46,18 @@ def fill(
     if unused:
         raise UserError(f"its tensor {min(unused)} belongs to a layer that is not supported.")
     return {"params": unflatten_dict(weights)}
+
+
+def fill_unet(
+    net: UNet, channels: int, tensors: Tensors, blocks: Mapping[str, str], layers: Mapping[str, str]
+) -> Tensors:
+    """`fill` for a family that has these names for our blocks, and endings for their layers."""
+
+    def rename(layer: str) -> str:
+        block, _, inner = layer.partition(".")
+        return blocks[block] + layers[inner]
+
+    return fill(net, field_arguments((8, 8, channels)), tensors, rename)
 
 
 def tensor_named(tensors: Tensors, name: str) -> np.ndarray:
