@@ -15,6 +15,7 @@ def get_config() -> ConfigDict:
     config.flow.pretrained = "google/ddpm-cifar10-32"
     config.sampler.update(solver="midpoint", steps=5)
     # The backward marginal at the last time is the data, so nothing is inverted.
+    config.diagnosis.count = 0
     config.correctors = ("score",)
     config.score.update(at_steps=(5,), sigma=0.05)
     config.score.update(train_steps=2_000, batch_size=16, checkpoint_every=500)

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from mmjax.errors import UserError
 
@@ -21,6 +21,12 @@ Scalar: TypeAlias = Float[Array, ""]
 # `(t, x)` or `(t, x, cond)` to an array of x's shape: a velocity, or a corrector's displacement.
 Field: TypeAlias = Callable[..., Batch]
 Arguments: TypeAlias = tuple[ArrayLike, ...]
+
+# Each example's class, from 0. A conditional flow of ours reads NO_CLASS as "any".
+Classes: TypeAlias = Int[Array, " batch"]
+NO_CLASS = -1
+
+Values = TypeVar("Values", jax.Array, np.ndarray)
 
 
 def field_arguments(shape: tuple[int, ...]) -> Arguments:
@@ -59,6 +65,25 @@ def _evaluate(field: Field, conditions: tuple[PyTree, ...], t: Time, x: Batch) -
     return value
 
 
-def per_example(values: Float[Array, " batch"], x: Batch) -> Float[Array, "batch *ones"]:
+def ignoring_cond(field: Field) -> Field:
+    """Lets a field that has no conditions serve beside ones that have."""
+    return Partial(_without_conditions, bind(field, None))
+
+
+def _without_conditions(field: Field, t: Time, x: Batch, cond: PyTree | None = None) -> Batch:
+    return field(t, x)
+
+
+def precise(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps a TPU from multiplying in bfloat16, whose steps are as large as a small correction."""
+
+    def at_high_precision(*arguments: Any) -> Any:
+        with jax.default_matmul_precision("high"):
+            return function(*arguments)
+
+    return at_high_precision
+
+
+def per_example(values: Values, x: BatchLike) -> Values:
     """Reshapes one number an example so that it broadcasts against `x`."""
-    return values.reshape(-1, *[1] * (x.ndim - 1))
+    return values.reshape(-1, *[1] * (np.ndim(x) - 1))

@@ -50,6 +50,10 @@ def _generate(flags: argparse.Namespace) -> None:
     print(f"Wrote {mmjax.generate(**_options(flags)):,} samples to {flags.out}")
 
 
+def _invert(flags: argparse.Namespace) -> None:
+    print(json.dumps(mmjax.invert_data(**_options(flags)), indent=2))
+
+
 def _compare(flags: argparse.Namespace) -> None:
     print(json.dumps(mmjax.compare(**_options(flags)), indent=2))
 
@@ -64,7 +68,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
         description="Marginal Matching: better samples from a frozen flow.",
         epilog="run is the default command, as in: mmjax --config=digits --config.seed=1",
     )
-    commands = parser.add_subparsers(required=True, metavar="{run,generate,compare}")
+    commands = parser.add_subparsers(required=True, metavar="{run,generate,invert,compare}")
 
     run = commands.add_parser(
         "run",
@@ -91,9 +95,24 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     generate.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     generate.add_argument("--row", help="a name in results.json (default: the one the run chose)")
     generate.add_argument("--batch-size", type=int, help="default: the run's")
-    generate.add_argument("--label", help="the class, for a sliced flow that knows classes")
+    generate.add_argument("--label", help="the class, for a run that knows classes")
     generate.add_argument("--images", help="a data source, for a sliced flow that inpaints")
+    generate.add_argument("--source", help="a data source to start from, for a flow from data")
     generate.add_argument("--overwrite", action="store_true", help="replace an existing file")
+
+    invert = commands.add_parser("invert", help="find examples' noise and their likelihood")
+    invert.set_defaults(command=_invert)
+    invert.add_argument("data", help="a data source")
+    invert.add_argument("--workdir", type=_path, required=True)
+    invert.add_argument("--out", type=_path, required=True, help="a .npz file")
+    invert.add_argument("--split", help="its train, validation or test split (default: all)")
+    invert.add_argument("--solver", default="dopri5", help="default: %(default)s")
+    invert.add_argument(
+        "--steps", type=int, default=20, help="of a fixed-step solver (default: 20)"
+    )
+    invert.add_argument("--trace", help="exact or hutchinson, to add log-likelihoods")
+    invert.add_argument("--batch-size", type=int, help="default: the run's")
+    invert.add_argument("--overwrite", action="store_true", help="replace an existing file")
 
     compare = commands.add_parser("compare", help="print the metrics between two data sources")
     compare.set_defaults(command=_compare)

@@ -43,7 +43,7 @@ class Counted:
 
 def tiny_config():
     config = mmjax.load_config("moons:smoke")
-    config.batch_size = 256
+    config.batch_size, config.diagnosis.count = 256, 0
     config.sampler.update(solver="euler", steps=10)
     for section in (config.flow, config.score, config.classifier):
         section.update(train_steps=60, batch_size=32, learning_rate=1e-2, checkpoint_every=20)

@@ -18,6 +18,13 @@ def test_the_library_examples_run(tmp_path, monkeypatch):
     assert np.load("samples.npz")["samples"].shape == (1000, 2)
 
 
+def test_the_flow_examples_run():
+    names = {}
+    exec(*python_examples("docs/flows.md"), names)
+    again = mmjax.sample(names["guided"], names["x0"], steps=10, cond=names["labels"])
+    np.testing.assert_allclose(again, names["x1"], atol=1e-3)
+
+
 def test_the_sliced_flow_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -4,22 +4,48 @@ c(t, x) is the probability that x comes from the backward marginal and not the f
 displacement is the gradient of log c with respect to x.
 """
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mmjax.fields import Batch, BatchTimes, Scalar, Time, per_example
+from mmjax.fields import Batch, BatchTimes, Classes, Scalar, Time, per_example
 
 PerExample: TypeAlias = Float[Array, " batch"]
-Logits: TypeAlias = Callable[[Time | BatchTimes, Batch], PerExample]
+Logits: TypeAlias = Callable[..., PerExample]
+
+# The terms that make it robust. The third, cross-entropy, is always there.
+ROBUST_TERMS = ("adversarial", "alignment")
 
 
 def classifier_loss(
     logits: Logits,
+    key: PRNGKeyArray,
+    t: BatchTimes,
+    backward: Batch,
+    forward: Batch,
+    *classes: Classes,
+    **settings: Any,
+) -> dict[str, Scalar]:
+    """`robust_loss` for one logit. A conditional one is given the classes of both marginals."""
+    is_backward = jnp.arange(2 * len(t)) < len(t)
+    both_classes = [jnp.concatenate(classes)] if classes else []
+
+    def losses(t: BatchTimes, both: Batch) -> PerExample:
+        return optax.sigmoid_binary_cross_entropy(logits(t, both, *both_classes), is_backward)
+
+    def log_odds(t: BatchTimes, x: Batch) -> PerExample:
+        return logits(t, x, *classes[:1])
+
+    return robust_loss(losses, log_odds, key, t, backward, forward, **settings)
+
+
+def robust_loss(
+    losses: Logits,
+    log_odds: Logits,
     key: PRNGKeyArray,
     t: BatchTimes,
     backward: Batch,
@@ -30,8 +56,12 @@ def classifier_loss(
     pgd_steps: int,
     input_noise: float = 0.0,
     clip_final: bool = False,
+    without: Collection[str] = (),
 ) -> dict[str, Scalar]:
-    """Returns the three terms of the loss, which are summed with weight 1.
+    """Returns the terms of the loss, less any of ROBUST_TERMS. They are summed with weight 1.
+
+    `losses` gives the cross-entropies of backward samples followed by forward ones, and `log_odds`
+    those of the backward samples' true label.
 
     `input_noise` blurs both marginals alike. On a small data set, the classifier would otherwise
     learn the examples by heart, and its gradient would say nothing about the rest. `clip_final`
@@ -43,17 +73,16 @@ def classifier_loss(
     noise_key, alignment_key = jax.random.split(key)
     noise = input_noise * jax.random.normal(noise_key, backward.shape)
     both_times, both = jnp.concatenate([t, t]), jnp.concatenate([backward + noise, forward + noise])
-    is_backward = jnp.arange(len(both)) < len(backward)
 
     def cross_entropy(x: Batch) -> Scalar:
-        losses = optax.sigmoid_binary_cross_entropy(logits(both_times, x), is_backward)
-        return losses.sum() / len(t)
+        return losses(both_times, x).sum() / len(t)
 
-    return {
-        "cross_entropy": cross_entropy(both),
-        "adversarial": cross_entropy(attack(cross_entropy, both, pgd_radius, pgd_steps)),
-        "alignment": alignment_loss(logits, alignment_key, t, backward, sigma),
-    }
+    terms = {"cross_entropy": cross_entropy(both)}
+    if "adversarial" not in without:
+        terms["adversarial"] = cross_entropy(attack(cross_entropy, both, pgd_radius, pgd_steps))
+    if "alignment" not in without:
+        terms["alignment"] = alignment_loss(log_odds, alignment_key, t, backward, sigma)
+    return terms
 
 
 def attack(loss: Callable[[Batch], Scalar], x: Batch, radius: float, steps: int) -> Batch:
@@ -86,8 +115,8 @@ def alignment_loss(
     return 1 + jnp.mean(softened * noise / _rms(noise))
 
 
-def classifier_displacement(logits: Logits, t: Time, x: Batch) -> Batch:
-    return jax.grad(lambda x: jax.nn.log_sigmoid(logits(t, x)).sum())(x)
+def classifier_displacement(logits: Logits, t: Time, x: Batch, *cond: Classes) -> Batch:
+    return jax.grad(lambda x: jax.nn.log_sigmoid(logits(t, x, *cond)).sum())(x)
 
 
 def _rms(x: Batch, floor: float = 1e-12) -> Float[Array, "batch *ones"]:

@@ -6,18 +6,18 @@ sigma² times the score, so a step of alpha = 1 is Tweedie's denoiser.
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
 from mmjax.fields import Batch, BatchTimes, Field, Scalar, Time
 
 
 def score_loss(
-    network: Field, key: PRNGKeyArray, t: BatchTimes, backward: Batch, *, sigma: float
+    network: Field, key: PRNGKeyArray, t: BatchTimes, backward: Batch, *cond: PyTree, sigma: float
 ) -> dict[str, Scalar]:
     """Denoising score matching on samples of the backward marginals at times `t`."""
     noise = jax.random.normal(key, backward.shape)
-    return {"denoising": jnp.mean((network(t, backward + sigma * noise) + noise) ** 2)}
+    return {"denoising": jnp.mean((network(t, backward + sigma * noise, *cond) + noise) ** 2)}
 
 
-def score_displacement(network: Field, t: Time, x: Batch, *, sigma: float) -> Batch:
-    return sigma * network(t, x)
+def score_displacement(network: Field, t: Time, x: Batch, *cond: PyTree, sigma: float) -> Batch:
+    return sigma * network(t, x, *cond)

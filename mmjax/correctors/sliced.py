@@ -10,38 +10,42 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mmjax.fields import Batch, Time
+from mmjax.fields import Batch, Classes, Time
 from mmjax.sliced.leg import Leg, Points, fit_leg
 from mmjax.sliced.pyramid import Stage
 
 
 def fit_transport(
-    forward: Batch,
-    backward: Batch,
+    forward: Points,
+    backward: Points,
     stages: Sequence[Stage],
     seed: Sequence[int],
     *,
     knots: int,
     on_step: Callable[[int], object] = lambda directions: None,
 ) -> list[Leg]:
-    legs, particles = [], Points(forward)
+    legs, particles = [], forward
     for number, stage in enumerate(stages):
         leg, particles = fit_leg(
-            particles, Points(backward), stage, (*seed, number), knots=knots, on_step=on_step
+            particles, backward, stage, (*seed, number), knots=knots, on_step=on_step
         )
         legs.append(leg)
     return legs
 
 
 def sliced_displacement(
-    times: Float[Array, " times"], transports: Sequence[Sequence[Leg]], t: Time, x: Batch
+    times: Float[Array, " times"],
+    transports: Sequence[Sequence[Leg]],
+    t: Time,
+    x: Batch,
+    classes: Classes | None = None,
 ) -> Batch:
     """Replays the transport that was fitted nearest to `t`."""
     branches = [partial(_replay, legs) for legs in transports]
-    return jax.lax.switch(jnp.abs(times - t).argmin(), branches, x) - x
+    return jax.lax.switch(jnp.abs(times - t).argmin(), branches, Points(x, classes)) - x
 
 
-def _replay(legs: Sequence[Leg], x: Batch) -> Batch:
+def _replay(legs: Sequence[Leg], points: Points) -> Batch:
     for leg in legs:
-        x = leg(Points(x)).x
-    return x
+        points = leg(points)
+    return points.x

@@ -23,11 +23,20 @@ def examples_at(
 
     With `flip`, an epoch holds each image twice, once mirrored.
     """
-    mirrored, rows = np.divmod(shuffled(seed, (1 + flip) * len(data), start, stop), len(data))
+    mirrored, rows = _stream(len(data), flip, seed, start, stop)
     x = units.encode(data[rows])
     if flip:
         x[mirrored == 1] = x[mirrored == 1, :, ::-1]
     return x
+
+
+def rows_at(size: int, flip: bool, seed: int, start: int, stop: int) -> Int[np.ndarray, " batch"]:
+    """Returns which of `size` examples `examples_at` gives."""
+    return _stream(size, flip, seed, start, stop)[1]
+
+
+def _stream(size: int, flip: bool, seed: int, start: int, stop: int) -> tuple[np.ndarray, ...]:
+    return np.divmod(shuffled(seed, (1 + flip) * size, start, stop), size)
 
 
 @lru_cache(maxsize=4)

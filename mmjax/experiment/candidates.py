@@ -1,14 +1,15 @@
 """Samplers by description: what a run compares, reports and saves."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from mmjax.fields import Field
-from mmjax.fitting.trials import Plan, with_plan
+from mmjax.fields import Field, ignoring_cond
+from mmjax.fitting.trials import Entry, Plan, with_plan
 from mmjax.flows.integrate import time_grid
 from mmjax.flows.solvers import FixedStep, get_solver
+from mmjax.sampling.origin import Origin
 from mmjax.sampling.sampler import Sampler
 
 
@@ -16,17 +17,47 @@ class Candidate(NamedTuple):
     solver: str
     steps: int
     plan: Plan = ()
+    parallel: bool = False
 
     @property
     def plain_name(self) -> str:
         whole = self.steps == 1 and not isinstance(get_solver(self.solver), FixedStep)
         return self.solver if whole else f"{self.solver}x{self.steps}"
 
+    @classmethod
+    def of_row(cls, row: Mapping[str, Any]) -> "Candidate":
+        plan = tuple(Entry(**entry) for entry in row["corrections"])
+        return cls(row["solver"], row["steps"], plan, row.get("parallel", False))
+
     def sampler(
-        self, velocity: Field, shape: tuple[int, ...], correctors: Mapping[str, Field] = {}
+        self,
+        config: ConfigDict,
+        velocity: Field,
+        shape: tuple[int, ...],
+        origin: Origin,
+        correctors: Mapping[str, Field] = {},
     ) -> Sampler:
-        plain = Sampler(velocity, shape, time_grid(self.steps), self.solver)
-        return with_plan(plain, correctors, self.plan)
+        fields = given_conditions(config, origin, {"flow": velocity, **correctors})
+        grid = time_grid(self.steps)
+        plain = Sampler(fields["flow"], shape, grid, self.solver, (), self.parallel, origin)
+        return with_plan(plain, fields, self.plan)
+
+
+def is_conditional(config: ConfigDict, name: str) -> bool:
+    """Whether the flow, or the corrector of this `name`, takes a class."""
+    return config.flow.conditional or name == "guidance"
+
+
+def given_conditions(
+    config: ConfigDict, origin: Origin, fields: Mapping[str, Field]
+) -> dict[str, Field]:
+    """Returns the flow or correctors so that all take the conditions that `origin` has."""
+    return {
+        name: field
+        if origin.conditions is None or is_conditional(config, name)
+        else ignoring_cond(field)
+        for name, field in fields.items()
+    }
 
 
 def base_candidate(config: ConfigDict) -> Candidate:

@@ -8,16 +8,21 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
+from mmjax.correctors.classifier import ROBUST_TERMS
+from mmjax.data.classes import ClassList
 from mmjax.data.splits import Splits
-from mmjax.errors import UserError
+from mmjax.errors import UserError, explaining
 from mmjax.experiment.config.defaults import NETWORKS
 from mmjax.experiment.config.loading import flatten
-from mmjax.experiment.correctors import CORRECTORS
+from mmjax.experiment.correctors import CORRECTORS, class_count
 from mmjax.experiment.features import FEATURES, check_size
-from mmjax.experiment.frozen import Frozen
+from mmjax.experiment.frozen import Frozen, probed_classes
 from mmjax.experiment.marginals import corrected_steps
+from mmjax.experiment.studies import STUDIES
 from mmjax.experiment.swf import TASKS
+from mmjax.fitting.searches import SEARCHES
 from mmjax.flows.couplings import COUPLINGS
+from mmjax.flows.paths import PATHS
 from mmjax.flows.solvers import SOLVERS
 from mmjax.metrics.statistics import CRITERIA
 from mmjax.nets import NETS
@@ -45,6 +50,13 @@ _RULES: dict[str, Rule] = {
     "swf.task": _one_of(TASKS),
     "*.at_steps": _whole(-1),
     "flow.coupling": _one_of(COUPLINGS),
+    "flow.path": _one_of(PATHS),
+    "*.without": _one_of(ROBUST_TERMS),
+    "studies": _one_of(STUDIES),
+    "schedule.search": _one_of(SEARCHES),
+    "schedule.features": (lambda value: value in ("", *FEATURES), f"one of {', '.join(FEATURES)}"),
+    "schedule.grid_stride": (lambda value: 1 <= value <= 10, "from 1 to 10"),
+    "diagnosis.count": (lambda value: value == 0 or 8 <= value <= 5_000, "0, or from 8 to 5,000"),
     "*.kind": _one_of(NETS),
     "*.solver*": _one_of(SOLVERS),
     "correctors": _one_of(CORRECTORS),
@@ -58,9 +70,9 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(["*.depth", "*.multipliers", "*.head_channels"], _whole(1)),
     **dict.fromkeys(["*.groups", "*.fold", "*.windows", "sliced.directions"], _whole(1)),
     **dict.fromkeys(["*.learning_rate", "*.clip_norm", "*.sigma", "*_epsilon"], _POSITIVE),
-    **dict.fromkeys(["*.dropout", "*.ema_decay", "*_fraction"], _FRACTION),
+    **dict.fromkeys(["*dropout", "*.ema_decay", "*_fraction"], _FRACTION),
     **dict.fromkeys(
-        ["data.source", "flow.pretrained", "*_weights", "*.mask"], (lambda value: True, "text")
+        ["*.source", "flow.pretrained", "*_weights", "*.mask"], (lambda value: True, "text")
     ),
     "*": _SIZE,
 }
@@ -75,15 +87,28 @@ def check_config(config: ConfigDict) -> None:
         _check_network(name, config[name])
     _require(config.evaluation.reference_count != 1, "evaluation.reference_count cannot be 1.")
     _require(bool(config.sliced.windows), "sliced.windows needs a side or more.")
+    for key in ("flow.pretrained", "flow.source", "flow.conditional", "studies"):
+        _require(
+            not (config.method == "swf" and config[key]), f"{key} is for method=marginal_matching."
+        )
+    _check_conditions(config)
     _require(
-        not (config.method == "swf" and config.flow.pretrained),
-        "flow.pretrained is for method=marginal_matching.",
+        config.flow.path != "schrodinger_bridge" or config.flow.path_sigma > 0,
+        "flow.path=schrodinger_bridge needs a flow.path_sigma above 0.",
+    )
+    _require(
+        len(corrected_steps(config, "flow_corrector")) == 1,
+        "flow_corrector.at_steps must name one time.",
     )
     steps = config.sampler.steps
     for name in config.correctors:
         _require(
             max(corrected_steps(config, name)) <= steps,
             f"{name}.at_steps must be from 0 to sampler.steps, which is {steps}, or -1.",
+        )
+        _require(
+            not config.schedule.parallel or min(corrected_steps(config, name)) < steps,
+            f"schedule.parallel has no correction at the last time. Add to {name}.at_steps.",
         )
     for name in config.schedule.presets:
         preset = PRESETS[name]
@@ -96,7 +121,21 @@ def check_config(config: ConfigDict) -> None:
         )
 
 
-def check_data(config: ConfigDict, splits: Splits) -> None:
+def _check_conditions(config: ConfigDict) -> None:
+    flow = config.flow
+    for name in {"guidance", "flow_corrector"} & set(config.correctors):
+        _require(not flow.conditional, f"The corrector {name} is for an unconditional flow.")
+    _require(
+        not (flow.source and (flow.conditional or "guidance" in config.correctors)),
+        "A flow that starts from flow.source takes no classes. Fit one for each class.",
+    )
+    _require(
+        config.sampler.guidance_scale == 1 or (flow.conditional and flow.label_dropout > 0),
+        "sampler.guidance_scale needs flow.conditional=true, and a flow.label_dropout above 0.",
+    )
+
+
+def check_data(config: ConfigDict, splits: Splits, source: Splits | None) -> None:
     trains_flow = "flow" in _trained(config)
     least = config.flow.batch_size if trains_flow else 2
     _require(
@@ -108,30 +147,56 @@ def check_data(config: ConfigDict, splits: Splits) -> None:
     settings = config.evaluation
     reference = settings.reference_count or len(getattr(splits, settings.reference))
     check_size(settings.features, splits.train.example_shape, max(settings.count, reference))
+    if config.schedule.features:
+        check_size(config.schedule.features, splits.train.example_shape, config.schedule.count)
+    if source:
+        _check_source(config, splits, source)
+    if config.flow.conditional or "guidance" in config.correctors:
+        with explaining(f"Cannot use the classes of {config.data.source}"):
+            ClassList.of(splits.train).numbers(splits.validation)
     if config.method == "swf":
         _check_task(config, splits)
     elif config.correctors and config.schedule.max_corrections:
         _require(
-            len(splits.validation) >= 2,
+            min(len(splits.validation), len((source or splits).validation)) >= 2,
             "Tuning needs at least 2 validation examples. Raise data.validation_fraction, "
             "or set schedule.max_corrections=0.",
         )
     if len(splits.train.example_shape) != 3:
         for_images = {f"{n}.net.kind": config[n].net.kind == "unet" for n in _trained(config)}
-        for_images |= {key: config[key] for key in ("data.flip", "classifier.clip_final")}
+        for_images |= {
+            key: config[key]
+            for key in ("data.flip", "classifier.clip_final", "guidance.clip_final")
+        }
         for key, used in for_images.items():
             _require(
                 not used, f"{key}={config[key]} is for images, but the data is rows of numbers."
             )
 
 
-def check_flow(config: ConfigDict, splits: Splits, frozen: Frozen) -> None:
+def _check_source(config: ConfigDict, splits: Splits, source: Splits) -> None:
+    shapes = source.train.example_shape, splits.train.example_shape
+    _require(
+        shapes[0] == shapes[1],
+        f"flow.source has examples of shape {shapes[0]}, and data.source of {shapes[1]}. "
+        "They must be the same.",
+    )
+    _require(
+        min(len(source.train), len(source.test)) >= 2,
+        f"{config.flow.source} gives fewer than 2 training or test examples. Add data.",
+    )
+
+
+def check_flow(
+    config: ConfigDict, splits: Splits, classes: ClassList | None, frozen: Frozen
+) -> None:
+    _check_use(config, class_count(config, "flow", classes), frozen)
     shape = splits.train.example_shape
     wanted: tuple[int | None, ...]
     if frozen.units:
         wanted = frozen.units.shape
     elif isinstance(frozen.flow, OwnFlow):
-        frozen.flow.probe(wanted := shape)
+        frozen.flow.probe(wanted := shape, probed_classes(config, classes))
     else:
         wanted = frozen.flow.shape
     _require(
@@ -139,6 +204,26 @@ def check_flow(config: ConfigDict, splits: Splits, frozen: Frozen) -> None:
         and all(w in (s, None) for w, s in zip(wanted, shape, strict=True)),
         f"{config.flow.pretrained} makes examples of shape {str(wanted).replace('None', 'any')}, "
         f"but {config.data.source} has {shape}. Give the data that it was trained on.",
+    )
+
+
+def _check_use(config: ConfigDict, classes: int, frozen: Frozen) -> None:
+    """Checks that a pretrained flow is started and conditioned as it was trained to be."""
+    name, earlier = config.flow.pretrained, frozen.config
+    if earlier and earlier.flow.source:
+        _require(bool(config.flow.source), f"{name} starts from data, so it needs flow.source.")
+    if isinstance(frozen.flow, OwnFlow):
+        return
+    known = frozen.flow.net.classes
+    _require(
+        known == classes,
+        f"{name} knows {known or 'no'} classes, and this run has {classes or 'none'}. "
+        f"Set flow.conditional={str(bool(known)).lower()}, with the data that it was trained on.",
+    )
+    knows_no_class = earlier and not earlier.flow.pretrained and earlier.flow.label_dropout
+    _require(
+        config.sampler.guidance_scale == 1 or bool(knows_no_class),
+        f"{name} was not trained with labels dropped, so sampler.guidance_scale must be 1.",
     )
 
 

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from mmjax.experiment.candidates import Candidate, base_candidate, plain_rivals
-from mmjax.experiment.context import Context, Trained
+from mmjax.experiment.context import Context, Starts, Trained
 from mmjax.experiment.correctors import CORRECTORS
 from mmjax.experiment.schedules import Schedules
 from mmjax.experiment.scoring import Scorer
-from mmjax.experiment.workdir import stage
+from mmjax.experiment.workdir import in_use, stage
 from mmjax.fitting.bulk import DivergenceError, draw_examples, sample_batches
 from mmjax.storage.files import read_record, write_record
 from mmjax.storage.samples import write_npz
@@ -26,10 +28,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """Returns the measured part of results.json."""
     config, settings = run.config, run.config.evaluation
-    bench = _Bench(run, flow, correctors, Scorer(run))
+    starts = run.starts("test", settings.count)
+    bench = _Bench(run, flow, correctors, Scorer(run, starts.samples), starts)
 
     base = base_candidate(config)
-    names = {base._replace(plan=p): f"{base.plain_name}+{n}" for n, p in schedules.plans.items()}
+    names = {c: f"{base.plain_name}+{name}" for name, c in schedules.corrected.items()}
     rows = [bench.row(name, c) for c, name in ({base: base.plain_name} | names).items()]
     budgets = [*(row["cost"] for row in rows), *settings.plain_budgets]
     diverged = []
@@ -62,42 +65,53 @@ class _Bench:
     flow: Trained
     correctors: Mapping[str, Trained]
     scorer: Scorer
+    starts: Starts
 
     def row(self, name: str, candidate: Candidate) -> Row:
         run, plan = self.run, candidate.plan
-        inputs = candidate._asdict() | {
-            "flow": self.flow.folder.name,
-            "correctors": [self.correctors[entry.corrector].folder.name for entry in plan],
-            "count": run.config.evaluation.count,
+        described = {"solver": candidate.solver, "steps": candidate.steps}
+        described |= in_use(parallel=candidate.parallel)
+        inputs = described | {
+            "plan": plan,
+            "flow": self.flow.name,
+            "correctors": [self.correctors[entry.corrector].name for entry in plan],
+            "count": self.starts.samples,
         }
-        folder = stage(run.workdir, "samples", inputs, announce=False)
+        folder = stage(run.workdir, "samples", inputs | self.starts.inputs, announce=False)
         record, samples = folder / "measures.json", folder / "samples.npz"
         if not (record.exists() and samples.exists()):
             write_record(record, self._draw(name, candidate, samples))
         return {
             "name": name,
             "flow": self.flow.kind,
-            "solver": candidate.solver,
-            "steps": candidate.steps,
+            **described,
             "corrector": plan[0].corrector if plan else None,
             "corrections": [entry._asdict() for entry in plan],
             **read_record(record),
-            **self.scorer.of_row(samples),
+            **self.scorer.of_row(samples, self._asked_labels()),
         }
 
+    @property
+    def _key(self) -> PRNGKeyArray:
+        return jax.random.key(self.run.seed("evaluation"))
+
+    def _asked_labels(self) -> np.ndarray | None:
+        asked = self.starts.origin.cond(self._key, self.starts.samples)
+        return np.array(self.run.classes.labels)[asked] if self.run.classes else None
+
     def _draw(self, name: str, candidate: Candidate, path: Path) -> dict[str, Any]:
-        config, units, count = self.run.config, self.run.units, self.run.config.evaluation.count
-        fields = {name: corrector.field for name, corrector in self.correctors.items()}
-        sampler = candidate.sampler(self.flow.field, units.shape, fields)
-        key = jax.random.key(self.run.seed("evaluation"))
+        config, units, count, key = self.run.config, self.run.units, self.starts.samples, self._key
+        sampler = self.run.sampler(candidate, self.flow, self.starts.origin, self.correctors)
         # Compile before the clock starts.
         next(sample_batches(sampler, key, count, config.batch_size))
         started = time.perf_counter()
         write_npz(path, draw_examples(sampler, units, key, count, config.batch_size, name), count)
         seconds = (time.perf_counter() - started) / count
         calls = sampler.flow_calls
+        # The paper counts nothing for a correction that runs beside the flow.
+        counted = [] if candidate.parallel else [entry.corrector for entry in candidate.plan]
         return {
-            "nfe": calls + sum(CORRECTORS[e.corrector].nfe for e in candidate.plan),
+            "nfe": calls + sum(CORRECTORS[kind].nfe(config[kind]) for kind in counted),
             "cost": round(calls + sampler.correction_cost, 3),
             "seconds": seconds,
         }

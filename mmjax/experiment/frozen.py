@@ -3,9 +3,14 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from ml_collections import ConfigDict
+
+from mmjax.data.classes import ClassList
 from mmjax.data.units import Units
 from mmjax.errors import UserError, explaining
 from mmjax.experiment.config.loading import complete
+from mmjax.experiment.correctors import class_count
 from mmjax.experiment.networks import build_net
 from mmjax.experiment.workdir import CONFIG, IMPORTED, finished_results, stage_inputs
 from mmjax.fields import Field, field_arguments
@@ -17,16 +22,19 @@ from mmjax.pretrained.torchcfm import RELEASED, read_torchcfm
 
 
 class Frozen(NamedTuple):
-    """A flow, and its units if it comes from a run."""
+    """A flow, and the units and config of its run if it comes from one."""
 
     flow: ImportedFlow | OwnFlow
     units: Units | None = None
+    config: ConfigDict | None = None
 
 
 def load_flow(
     source: str | Path, *, ema: bool = True, heads: int = 0, head_channels: int = 0
 ) -> Field:
     """Returns a trained model as `velocity(t, x)`, from noise at t = 0 to NHWC images in [-1, 1].
+
+    A class-conditional one is `velocity(t, x, classes)`.
 
     Args:
         source: A torchcfm checkpoint, or the name of a released one; a diffusers model's folder
@@ -58,24 +66,38 @@ def flow_of_run(workdir: Path, results: dict[str, Any]) -> Frozen:
     if config.method == "swf":
         raise UserError("it holds a sliced flow, which has no velocity. Open it with mmjax.load.")
     folder = workdir / "stages" / results["networks"]["flow"]
+    classes = stored_classes(results)
     if not config.flow.pretrained:
-        net, kind = build_net(config.flow), results["rows"][0]["flow"]
+        net = build_net(config.flow, class_count(config, "flow", classes))
+        kind = results["rows"][0]["flow"]
         weights = trained_weights(net, field_arguments(units.shape), folder)
-        return Frozen(ImportedFlow(kind, net, weights, units.shape), units)
+        return Frozen(ImportedFlow(kind, net, weights, units.shape), units, config)
     inputs = stage_inputs(folder)
     if "function" not in inputs:
-        return Frozen(ImportedFlow.load(folder / IMPORTED), units)
+        return Frozen(ImportedFlow.load(folder / IMPORTED), units, config)
 
     name = inputs["function"]
     with explaining(f"Cannot load this run's flow, {name}"):
         _refuse_code_in(workdir, name)
         flow = OwnFlow.load(name)
-        if not same_outputs(flow.probe(units.shape), inputs["probe"]):
+        if not same_outputs(
+            flow.probe(units.shape, probed_classes(config, classes)), inputs["probe"]
+        ):
             raise UserError(
                 "it no longer gives the outputs that the run was fitted to. "
                 "Restore it, or run again."
             )
-    return Frozen(flow, units)
+    return Frozen(flow, units, config)
+
+
+def stored_classes(results: dict[str, Any]) -> ClassList | None:
+    return ClassList(**results["classes"]) if "classes" in results else None
+
+
+def probed_classes(config: ConfigDict, classes: ClassList | None) -> np.ndarray | None:
+    """Returns the classes that a user's own flow is given when it is checked."""
+    count = class_count(config, "flow", classes)
+    return np.arange(count, dtype=np.int32) if count else None
 
 
 def _refuse_code_in(workdir: Path, function: str) -> None:

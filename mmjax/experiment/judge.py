@@ -4,6 +4,9 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from mmjax.data.classes import ClassList
 from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
 from mmjax.experiment.features import PIXELS, Features, pixel_features
@@ -12,7 +15,7 @@ from mmjax.metrics.frechet import Gaussian
 from mmjax.metrics.neighbours import Nearest, nearest
 from mmjax.metrics.statistics import CRITERIA, Statistics, distances, summarise
 from mmjax.storage.cache import cached
-from mmjax.storage.tensors import Tensors
+from mmjax.storage.tensors import Tensors, digest
 
 MOST_CHECKED_FOR_COPIES = 2_000
 
@@ -56,6 +59,34 @@ class Judge:
 
         with progress_bar("features", "examples", len(examples)) as bar:
             return summarise(self._features.extract(batches()), len(examples))
+
+
+class ClassJudge:
+    """Scores samples together with the classes that they were asked for.
+
+    A one-hot class joins the features, at the weight of their whole spread, so a sample of the
+    wrong class is far from all real ones.
+    """
+
+    def __init__(
+        self, reference: Subset, features: Features, classes: ClassList, asked: np.ndarray
+    ) -> None:
+        self._features, self._asked = features, asked
+        self._reference, self._real = reference, classes.numbers(reference)
+        self._count = len(classes.labels)
+        self.protocol = Judge(reference, features).protocol | {"labels": digest({"": self._real})}
+
+    def score(self, criterion: str, batches: Iterable[Examples], count: int) -> float:
+        codes, reference = self._coded_reference
+        rows = np.concatenate(list(self._features.extract(batches)))
+        samples = summarise([np.hstack([rows, codes[self._asked]])], count)
+        return CRITERIA[criterion](samples, reference)[criterion]
+
+    @cached_property
+    def _coded_reference(self) -> tuple[np.ndarray, Statistics]:
+        rows = np.concatenate(list(self._features.extract(self._reference.batches())))
+        codes = np.sqrt(rows.var(axis=0).sum()) * np.eye(self._count, dtype=rows.dtype)
+        return codes, summarise([np.hstack([rows, codes[self._real]])], len(rows))
 
 
 def find_copies(

@@ -1,18 +1,17 @@
 """The marginals stage."""
 
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from mmjax.data.batches import examples_at
+from mmjax.data.batches import examples_at, rows_at
 from mmjax.experiment.candidates import base_candidate
 from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.workdir import stage
-from mmjax.fitting.marginals import fill_store
-from mmjax.randomness import sample_keys, source_noise
+from mmjax.experiment.workdir import earlier_inputs, in_use, stage
+from mmjax.fitting.marginals import Ends, Marginals, fill_store
+from mmjax.flows.integrate import time_grid
 from mmjax.storage.marginal_store import MarginalStore
 
 
@@ -27,38 +26,72 @@ def marginal_inputs(
 ) -> dict[str, Any]:
     """Returns what the "backward" or "forward" marginals at the grid's `steps` depend on."""
     return {
-        "flow": flow.folder.name,
+        "flow": flow.name,
         "solver": run.config.sampler.solver,
         "steps": run.config.sampler.steps,
         "at_steps": steps,
         "count": _path_count(run, side),
-    }
+    } | in_use(interpolated=side == "backward" and run.config.marginals.interpolate)
 
 
-def marginals(run: Context, flow: Trained, side: str, steps: tuple[int, ...]) -> MarginalStore:
+def marginals(
+    run: Context, flow: Trained, side: str, steps: tuple[int, ...], labelled: bool
+) -> Marginals:
     """Returns those marginals, solving whatever is not yet stored."""
-    config, shape, seed = run.config, run.units.shape, run.seed(side)
-    inputs = marginal_inputs(run, flow, side, steps)
-    store = MarginalStore(stage(run.workdir, side, inputs), (len(steps), inputs["count"], *shape))
+    config, inputs = run.config, marginal_inputs(run, flow, side, steps)
+    interpolated, count = inputs.pop("interpolated", False), inputs["count"]
+    needed = (0, config.sampler.steps) if interpolated else steps
+    stored = inputs["at_steps"] = _steps_to_store(run, side, inputs, needed)
+    folder = stage(run.workdir, side, inputs)
+    store = MarginalStore(folder, (len(stored), count, *run.units.shape))
 
-    def noise(start: int, stop: int) -> np.ndarray:
-        keys = sample_keys(jax.random.key(seed), np.arange(start, stop))
-        return np.asarray(source_noise(keys, shape))
+    paths = PathEnds(run, side, count)
+    sampler = run.sampler(base_candidate(config), flow, paths.origin)
+    backwards = side == "backward"
+    fill_store(store, sampler, paths, stored, backwards=backwards, batch_size=config.batch_size)
+    times = np.asarray(time_grid(config.sampler.steps))[list(steps)]
+    classes = paths.classes if labelled else None
+    return Marginals(store, times, np.searchsorted(stored, needed), interpolated, classes)
 
-    data = partial(examples_at, run.splits.train, run.units, config.data.flip, seed)
-    fill_store(
-        store,
-        base_candidate(config).sampler(flow.field, shape),
-        data if side == "backward" else noise,
-        steps,
-        backwards=side == "backward",
-        batch_size=config.batch_size,
+
+class PathEnds:
+    """Where one side's paths begin: training examples, or what samples start from."""
+
+    def __init__(self, run: Context, side: str, count: int) -> None:
+        self._run, self._side, self._seed = run, side, run.seed(side)
+        self.origin, self.classes = run.starts("train", count).origin, None
+        if run.classes and side == "backward":
+            rows = rows_at(len(run.splits.train), run.config.data.flip, self._seed, 0, count)
+            self.classes = run.train_classes()[rows]
+        elif run.classes:
+            self.classes = np.asarray(self.origin.cond(jax.random.key(self._seed), count))
+
+    def __call__(self, start: int, stop: int) -> Ends:
+        run, classes = self._run, None if self.classes is None else self.classes[start:stop]
+        if self._side == "backward":
+            flip = run.config.data.flip
+            return examples_at(run.splits.train, run.units, flip, self._seed, start, stop), classes
+        key = jax.random.key(self._seed)
+        return self.origin.start(key, np.arange(start, stop), run.units.shape).x, classes
+
+
+def _steps_to_store(
+    run: Context, side: str, inputs: dict[str, Any], needed: tuple[int, ...]
+) -> tuple[int, ...]:
+    """Prefers the fewest times that earlier work has of the same paths, if they are enough."""
+    enough = (
+        tuple(earlier["at_steps"])
+        for earlier in earlier_inputs(run.workdir, side)
+        if earlier == inputs | {"at_steps": earlier["at_steps"]}
+        and set(needed) <= set(earlier["at_steps"])
     )
-    return store
+    return min(enough, key=len, default=needed)
 
 
 def _path_count(run: Context, side: str) -> int:
     counts = run.config.marginals
     epoch = (1 + run.config.data.flip) * len(run.splits.train)
     backward = min(counts.backward_count or epoch, epoch)
-    return backward if side == "backward" else counts.forward_count or backward
+    forward = counts.forward_count or backward
+    forward = min(forward, len(run.source.train)) if run.source else forward
+    return backward if side == "backward" else forward

@@ -6,93 +6,127 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import flax.linen as nn
-import jax
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
 from mmjax.correctors.classifier import classifier_displacement, classifier_loss
+from mmjax.correctors.flow import flow_displacement
+from mmjax.correctors.guidance import guidance_displacement, guidance_loss
 from mmjax.correctors.score import score_displacement, score_loss
-from mmjax.experiment.candidates import base_candidate
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.marginals import corrected_steps, marginal_inputs, marginals
-from mmjax.experiment.networks import build_net, build_recipe, training_inputs
-from mmjax.experiment.workdir import stage
-from mmjax.fields import Field, field_arguments
+from mmjax.experiment.networks import build_net, build_recipe, flow_loss, training_inputs
+from mmjax.experiment.workdir import in_use, stage
+from mmjax.fields import Field, field_arguments, precise
 from mmjax.fitting.marginals import MarginalBatches
-from mmjax.fitting.training import Loss, steps_done, train, trained_weights
+from mmjax.fitting.training import Batches, Loss, steps_done, train, trained_weights
+from mmjax.flows.couplings import couple
 from mmjax.nets.classifier import Classifier
+
+_BOTH = ("backward", "forward")
 
 
 class Design(NamedTuple):
     """A corrector before training.
 
-    Its loss takes the marginals named in `sides`, in order, and `settings` as keywords.
+    Its loss takes `settings` as keywords, and what `batches` makes of the marginals in `sides`.
+    Those in `labelled` come with their classes. `use` is as in `Trained`.
     """
 
     net: nn.Module
     loss: Loss
     settings: dict[str, Any]
-    sides: tuple[str, ...]
     displacement: Field
+    sides: tuple[str, ...] = _BOTH
+    labelled: tuple[str, ...] = ()
+    batches: Callable[..., Batches] = MarginalBatches
+    use: str = ""
 
     def with_weights(self, weights: PyTree) -> Field:
-        return Partial(_precise(self.displacement), Partial(self.net.apply, weights))
+        return Partial(precise(self.displacement), Partial(self.net.apply, weights))
 
 
-def _score(section: ConfigDict) -> Design:
-    settings = {"sigma": section.sigma}
-    displacement = partial(score_displacement, **settings)
-    return Design(build_net(section), score_loss, settings, ("backward",), displacement)
+def _score(section: ConfigDict, classes: int) -> Design:
+    settings, sides = {"sigma": section.sigma}, ("backward",)
+    net, displacement = build_net(section, classes), partial(score_displacement, **settings)
+    return Design(net, score_loss, settings, displacement, sides, sides if classes else ())
 
 
-def _classifier(section: ConfigDict) -> Design:
+def _classifier(section: ConfigDict, classes: int) -> Design:
+    net, labelled = Classifier(build_net(section, classes)), _BOTH if classes else ()
+    return Design(net, classifier_loss, _robust(section), classifier_displacement, _BOTH, labelled)
+
+
+def _guidance(section: ConfigDict, classes: int) -> Design:
+    net = Classifier(build_net(section), outputs=classes)
+    return Design(net, guidance_loss, _robust(section), guidance_displacement, _BOTH, ("backward",))
+
+
+def _flow(section: ConfigDict, classes: int) -> Design:
+    displacement, use = partial(flow_displacement, steps=section.steps), f" in {section.steps}"
+    return Design(build_net(section), flow_loss, {}, displacement, batches=_pairs, use=use)
+
+
+def _robust(section: ConfigDict) -> dict[str, Any]:
     keys = ("sigma", "pgd_radius", "pgd_steps", "input_noise", "clip_final")
-    net, settings = Classifier(build_net(section)), {key: section[key] for key in keys}
-    sides = ("backward", "forward")
-    return Design(net, classifier_loss, settings, sides, classifier_displacement)
+    return {key: section[key] for key in keys} | in_use(without=sorted(set(section.without)))
 
 
-_DESIGNS = {"score": _score, "classifier": _classifier}
+def _pairs(*arguments: Any) -> Batches:
+    stream = MarginalBatches(*arguments)
+
+    def batches(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        _, backward, forward = stream(start, stop)
+        return couple(np.random.default_rng([stream.seed, start]), forward, backward), backward
+
+    return batches
 
 
-def _precise(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps a TPU from multiplying in bfloat16, whose steps are as large as a small sigma."""
-
-    def precise(*arguments: Any) -> Any:
-        with jax.default_matmul_precision("high"):
-            return function(*arguments)
-
-    return precise
+_DESIGNS = {
+    "score": _score,
+    "classifier": _classifier,
+    "guidance": _guidance,
+    "flow_corrector": _flow,
+}
 
 
-def fit_network(run: Context, flow: Trained, name: str) -> Trained:
-    section, design = run.config[name], _DESIGNS[name](run.config[name])
+def fit_network(run: Context, flow: Trained, name: str, classes: int) -> Trained:
+    section, design = run.config[name], _DESIGNS[name](run.config[name], classes)
     steps = corrected_steps(run.config, name)
     inputs = training_inputs(section) | {
         "loss": design.settings,
         "marginals": {side: marginal_inputs(run, flow, side, steps) for side in design.sides},
     }
-    folder = stage(run.workdir, name, inputs)
+    folder = stage(run.workdir, name, inputs | in_use(labels=classes and run.labels_digest()))
     # A finished corrector needs no marginals, which users may have deleted for their size.
-    sides = () if steps_done(folder) == section.train_steps else design.sides
-    stores = [marginals(run, flow, side, steps) for side in sides]
-    grid = base_candidate(run.config).sampler(flow.field, run.units.shape).grid
-    times = np.asarray(grid)[list(steps)]
+    needed = () if steps_done(folder) == section.train_steps else design.sides
+    sides = [marginals(run, flow, side, steps, side in design.labelled) for side in needed]
     weights = train(
         design.net,
         field_arguments(run.units.shape),
-        _precise(partial(design.loss, **design.settings)),
-        MarginalBatches(stores, times, run.seed(f"{name} data")),
+        precise(partial(design.loss, **design.settings)),
+        design.batches(sides, run.seed(f"{name} data")),
         build_recipe(section),
         seed=run.seed(name),
         directory=folder,
         name=name,
     )
-    return Trained(design.with_weights(weights), folder, name)
+    return Trained(design.with_weights(weights), folder, name, design.use)
 
 
-def load_network(config: ConfigDict, name: str, shape: tuple[int, ...], folder: Path) -> Field:
-    design = _DESIGNS[name](config[name])
+def load_network(
+    config: ConfigDict, name: str, classes: int, shape: tuple[int, ...], folder: Path
+) -> Field:
+    design = _DESIGNS[name](config[name], classes)
     return design.with_weights(trained_weights(design.net, field_arguments(shape), folder))
+
+
+def load_classifier_features(
+    config: ConfigDict, classes: int, shape: tuple[int, ...], folder: Path
+) -> Callable[..., Any]:
+    """Returns the classifier corrector's last hidden layer, as a function of `(t, x)`."""
+    net = _classifier(config.classifier, classes).net
+    weights = trained_weights(net, field_arguments(shape), folder)
+    return Partial(partial(net.apply, method="features"), weights)

@@ -5,15 +5,17 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from mmjax.fields import Scalar
 from mmjax.fitting.training import Recipe
+from mmjax.flows.loss import flow_matching_loss
 from mmjax.nets import NETS
 from mmjax.nets.mlp import MLP
 from mmjax.nets.unet import UNet
 
 
-def build_net(section: ConfigDict) -> MLP | UNet:
+def build_net(section: ConfigDict, classes: int = 0) -> MLP | UNet:
     kind = NETS[section.net.kind]
-    return kind(**_fields_of(kind, section.net))
+    return kind(**_fields_of(kind, section.net), classes=classes)
 
 
 def build_recipe(section: ConfigDict) -> Recipe:
@@ -26,6 +28,10 @@ def training_inputs(section: ConfigDict) -> dict[str, Any]:
     recipe = _fields_of(Recipe, section)
     del recipe["checkpoint_every"]
     return {"net": net} | recipe
+
+
+def flow_loss(*arguments: Any, **path: Any) -> dict[str, Scalar]:
+    return {"flow_matching": flow_matching_loss(*arguments, **path)}
 
 
 def _fields_of(kind: type, settings: ConfigDict) -> dict[str, Any]:

@@ -1,30 +1,40 @@
 """A run: data → flow → marginals → correctors → schedules → evaluation → report.
 
-A run of a sliced-Wasserstein flow has the same ends, and `SlicedRun` between them.
+A run of a sliced-Wasserstein flow has the same ends, and `SlicedRun` between them. Each point of a
+study repeats the stages after the flow.
 """
 
-from dataclasses import asdict
+import logging
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from mmjax.data.classes import ClassList
+from mmjax.data.dataset import Subset
 from mmjax.data.sources import read_source
-from mmjax.data.splits import split_source
+from mmjax.data.splits import Splits, split_source
 from mmjax.data.units import Units
+from mmjax.errors import explaining
 from mmjax.experiment.checks import check_config, check_data, check_flow
 from mmjax.experiment.config.loading import complete, load_config
-from mmjax.experiment.context import Context
-from mmjax.experiment.correctors import CORRECTORS
+from mmjax.experiment.context import Context, Trained
+from mmjax.experiment.correctors import CORRECTORS, class_count
+from mmjax.experiment.diagnosis import Diagnosis
 from mmjax.experiment.evaluation import evaluate
 from mmjax.experiment.features import load_features
 from mmjax.experiment.flow import fit_flow, import_flow
 from mmjax.experiment.frozen import Frozen, find_flow
 from mmjax.experiment.report.page import render_report
 from mmjax.experiment.schedules import choose_schedules
+from mmjax.experiment.studies import STUDIES, study_configs
 from mmjax.experiment.swf import SlicedRun
-from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, claim, stage
+from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, SOURCE, claim, in_use, stage
 from mmjax.storage.files import atomic_write, read_record, write_record
+from mmjax.storage.samples import write_npz
+
+_log = logging.getLogger(__name__)
 
 
 def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
@@ -32,27 +42,14 @@ def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
     config = complete(config.to_dict()) if isinstance(config, ConfigDict) else load_config(config)
     workdir = Path(workdir).expanduser()
     check_config(config)
-    source = read_source(config.data.source, config.data.image_size, config.data.crop)
-    splits = split_source(source, config.data.validation_fraction)
-    check_data(config, splits)
-    frozen = None
-    if config.flow.pretrained:
-        frozen = find_flow(config.flow.pretrained, **config.pretrained)
-        check_flow(config, splits, frozen)
-    # Rows are standardised only for a flow that was trained on them so.
-    standardise = config.data.standardise and not frozen
-    units = (frozen and frozen.units) or Units.fit(splits.train, standardise)
-    features = load_features(
-        config.evaluation.features, config.evaluation.feature_weights, splits.train, units
-    )
-    context = Context(config, workdir, splits, units, features)
+    context, frozen = _prepare(config, workdir)
     sliced = SlicedRun(context) if config.method == "swf" else None
 
     with claim(workdir):
         write_record(workdir / CONFIG, {"config": config.to_dict()})
         results = sliced.results() if sliced else _marginal_matching(context, frozen)
-        results |= {"units": asdict(units), "config": config.to_dict()}
-        page = render_report(results, workdir, splits.train)
+        results |= {"units": asdict(context.units), "config": config.to_dict()}
+        page = render_report(results, workdir, context.splits.train)
         # The stage keeps these results when a run with other settings replaces the top ones.
         inputs = {key: results[key] for key in ("config", "networks", "real", "tuning")}
         for folder in (stage(workdir, "results", inputs, announce=False), workdir):
@@ -62,10 +59,71 @@ def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
         return read_record(workdir / RESULTS)
 
 
+def _prepare(config: ConfigDict, workdir: Path) -> tuple[Context, Frozen | None]:
+    """Fetches and checks all that the run and its studies need."""
+    splits = _read(config, config.data.source)
+    source = _read(config, config.flow.source) if config.flow.source else None
+    check_data(config, splits, source)
+    for name, _, point in study_configs(config):
+        with explaining(f"The study {name} cannot run"):
+            check_config(point)
+            check_data(point, splits, source)
+    conditioned = config.flow.conditional or "guidance" in config.correctors
+    classes = ClassList.of(splits.train) if conditioned else None
+    frozen = None
+    if config.flow.pretrained:
+        frozen = find_flow(config.flow.pretrained, **config.pretrained)
+        check_flow(config, splits, classes, frozen)
+    # Rows are standardised only for a flow that was trained on them so.
+    standardise = config.data.standardise and not frozen
+    units = (frozen and frozen.units) or Units.fit(splits.train, standardise)
+    name, weights = config.evaluation.features, config.evaluation.feature_weights
+    features = tuning_features = load_features(name, weights, splits.train, units)
+    if config.schedule.features not in ("", name):
+        tuning_features = load_features(config.schedule.features, "", splits.train, units)
+    return Context(
+        config, workdir, splits, units, features, tuning_features, classes, source
+    ), frozen
+
+
+def _read(config: ConfigDict, name: str) -> Splits:
+    source = read_source(name, config.data.image_size, config.data.crop)
+    return split_source(source, config.data.validation_fraction)
+
+
 def _marginal_matching(run: Context, frozen: Frozen | None) -> dict[str, Any]:
     flow = import_flow(run, frozen.flow) if frozen else fit_flow(run)
-    correctors = {name: CORRECTORS[name].fit(run, flow, name) for name in run.config.correctors}
+    diagnosis = Diagnosis(run, flow) if run.config.diagnosis.count else None
+    # Before the correctors, so that its warning comes before their long work.
+    findings = diagnosis.of_flow() if diagnosis else {}
+    correctors, results = _correct(run, flow)
+    if diagnosis:
+        results["diagnosis"] = findings | diagnosis.of_correctors(correctors, results["rows"])
+    for name, label, config in study_configs(run.config):
+        _log.info("Study %s: %s", name, label)
+        study = {"title": STUDIES[name].title, "axis": STUDIES[name].axis, "points": {}}
+        study = results.setdefault("studies", {}).setdefault(name, study)
+        study["points"][label] = _correct(replace(run, config=config), flow)[1]
+    if run.source:
+        results["networks"]["source"] = _keep_source(run, run.source.test).name
+    return results | in_use(classes=run.classes and run.classes._asdict())
+
+
+def _correct(run: Context, flow: Trained) -> tuple[dict[str, Trained], dict[str, Any]]:
+    correctors = {
+        name: CORRECTORS[name].fit(run, flow, name, class_count(run.config, name, run.classes))
+        for name in run.config.correctors
+    }
     schedules = choose_schedules(run, flow, correctors)
     networks = {name: part.folder.name for name, part in ({"flow": flow} | correctors).items()}
     results = evaluate(run, flow, correctors, schedules)
-    return results | {"tuning": schedules.tuning, "networks": networks}
+    return correctors, results | {"tuning": schedules.tuning, "networks": networks}
+
+
+def _keep_source(run: Context, held_out: Subset) -> Path:
+    """Stores the points that the rows started from, for `generate`."""
+    points = held_out.at_most(run.config.evaluation.count)
+    folder = stage(run.workdir, "source", {"points": points.digest()}, announce=False)
+    if not (folder / SOURCE).exists():
+        write_npz(folder / SOURCE, points.batches(), len(points))
+    return folder

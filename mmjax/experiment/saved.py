@@ -1,131 +1,51 @@
 """Samplers out of a finished workdir, with no need for its data."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from mmjax.data.dataset import Examples
+from mmjax.data.classes import ClassList
+from mmjax.data.dataset import Dataset
 from mmjax.data.sources import load_data
 from mmjax.data.units import Units
 from mmjax.errors import UserError, look_up
-from mmjax.experiment.candidates import Candidate
+from mmjax.experiment.candidates import Candidate, is_conditional
 from mmjax.experiment.config.loading import complete
-from mmjax.experiment.correctors import CORRECTORS
-from mmjax.experiment.frozen import flow_of_run
-from mmjax.experiment.workdir import finished_results
-from mmjax.fields import Batch
+from mmjax.experiment.correctors import CORRECTORS, class_count
+from mmjax.experiment.flow import as_sampled
+from mmjax.experiment.frozen import flow_of_run, stored_classes
+from mmjax.experiment.workdir import SOURCE, finished_results
 from mmjax.fitting import sliced_flow
-from mmjax.fitting.bulk import draw_examples, even_batch_size, map_batches
-from mmjax.fitting.progress import progress_bar
 from mmjax.fitting.sliced import FLOW
 from mmjax.fitting.sliced_flow import SlicedFlow
-from mmjax.fitting.trials import Entry
-from mmjax.randomness import sample_keys
+from mmjax.sampling.origin import Origin
 from mmjax.sampling.sampler import Sampler
-from mmjax.storage.samples import write_csv, write_npz, write_pngs
+from mmjax.storage.samples import read_npz
 
 
-class _Saved(NamedTuple):
+class SavedRun(NamedTuple):
+    """One row's model. A sampler has `classes` if it can be asked for one."""
+
     name: str
     model: Sampler | SlicedFlow
     units: Units
     config: ConfigDict
+    classes: ClassList | None = None
 
 
 def load(workdir: str | Path, *, row: str | None = None) -> Sampler | SlicedFlow:
     """Returns the sampler or sliced flow that a run chose, or that of another `row`."""
-    return _open(Path(workdir).expanduser(), row).model
+    return open_run(Path(workdir).expanduser(), row).model
 
 
-def generate(
-    workdir: str | Path,
-    out: str | Path,
-    *,
-    count: int | None = None,
-    seed: int = 0,
-    row: str | None = None,
-    batch_size: int | None = None,
-    overwrite: bool = False,
-    label: object = None,
-    images: str | Path | None = None,
-) -> int:
-    """Writes samples in the data's units to a .npz, a .csv, or a folder of PNG images.
-
-    A sliced flow that knows classes takes a `label`. One that inpaints needs `images`, a data
-    source, and fills in all or `count` of them. Other runs draw 1,000 by default. Returns how
-    many were written.
-    """
-    out = Path(out).expanduser()
-    write = {".npz": write_npz, ".csv": write_csv, "": write_pngs}.get(
-        "" if out.is_dir() else out.suffix.lower()
-    )
-    if write is None:
-        raise UserError(f"Cannot write {out}. Give a .npz, a .csv, or a folder for PNG images.")
-    if any(n is not None and n < 1 for n in (count, batch_size)) or not 0 <= seed < 2**32:
-        raise UserError("count and batch size must be 1 or more, and seed from 0 to 2**32 - 1.")
-    if out.is_dir() and any(out.iterdir()):
-        raise UserError(f"The folder {out} is not empty. Give a new one.")
-    if out.is_file() and not overwrite:
-        raise UserError(f"{out} exists. Give another path, or pass --overwrite.")
-    name, model, units, config = _open(Path(workdir).expanduser(), row)
-    if write is write_pngs and not units.images:
-        raise UserError("This run makes rows of numbers, not images. Give a .npz or a .csv.")
-    if (images is None) == (config.method == "swf" and config.swf.task == "inpainting"):
-        raise UserError("Give --images to a run that inpaints, and to no other.")
-    if label is not None and not (isinstance(model, SlicedFlow) and model.space.labels):
-        raise UserError("This run knows no classes, so it takes no --label.")
-    given = None if images is None else _to_inpaint(images, units, config.data.crop)[:count]
-    count = (count or 1_000) if given is None else len(given)
-    key, batch_size = jax.random.key(seed), batch_size or config.batch_size
-    if isinstance(model, Sampler):
-        write(out, draw_examples(model, units, key, count, batch_size, name), count)
-        return count
-
-    if label is not None:
-        label = look_up({str(known): known for known in model.space.labels}, str(label), "label")
-    write(out, _sliced_examples(model, units, key, count, batch_size, label, given), count)
-    return count
-
-
-def _to_inpaint(source: str | Path, units: Units, crop: int) -> Examples:
-    height, width, _ = units.shape
-    images = load_data(source, image_size=height if height == width else None, crop=crop).examples
-    # A folder of grey pictures is read with one channel, even for a flow of three.
-    if images.shape[1:] not in (units.shape, (*units.shape[:2], 1)):
-        raise UserError(f"This run inpaints images of shape {units.shape}, not {images.shape[1:]}.")
-    return np.broadcast_to(images, (len(images), *units.shape))
-
-
-def _sliced_examples(
-    flow: SlicedFlow,
-    units: Units,
-    key: jax.Array,
-    count: int,
-    batch_size: int,
-    label: Any,
-    given: Examples | None,
-) -> Iterator[Examples]:
-    def draw(indices: jax.Array) -> Batch:
-        keys = sample_keys(key, indices)
-        if given is None:
-            return flow.sample(keys, len(keys), labels=label)
-        return flow.inpaint(keys, units.encode(given[np.asarray(indices)]), labels=label)
-
-    size = even_batch_size(count, batch_size)
-    with progress_bar("sliced flow", "samples", count) as bar:
-        for batch in map_batches(draw, np.arange(count), batch_size=size):
-            bar.update(len(batch))
-            yield units.decode(batch)
-
-
-def _open(workdir: Path, name: str | None) -> _Saved:
+def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False) -> SavedRun:
+    """Opens the row of this `name`, or else the chosen one or the first, which is uncorrected."""
     results = finished_results(workdir)
     config, units = complete(results["config"]), Units.from_record(results["units"])
-    row = look_up({row["name"]: row for row in results["rows"]}, name or results["chosen"], "row")
+    name = name or (results["rows"][0]["name"] if first_row else results["chosen"])
+    row = look_up({row["name"]: row for row in results["rows"]}, name, "row")
     folders = {name: workdir / "stages" / folder for name, folder in results["networks"].items()}
     if config.method == "swf":
         if not (path := folders[row["name"]] / FLOW).exists():
@@ -133,11 +53,31 @@ def _open(workdir: Path, name: str | None) -> _Saved:
                 f"This flow has no record, so its only samples are {workdir / row['samples']}. "
                 "Run again with a higher swf.max_record_gb, or with the evaluation.count you need."
             )
-        return _Saved(row["name"], sliced_flow.load(path), units, config)
+        return SavedRun(row["name"], sliced_flow.load(path), units, config)
 
-    velocity = flow_of_run(workdir, results).flow.velocity()
-    plan = tuple(Entry(**entry) for entry in row["corrections"])
-    kinds = {entry.corrector for entry in plan}
-    correctors = {k: CORRECTORS[k].load(config, k, units.shape, folders[k]) for k in kinds}
-    candidate = Candidate(row["solver"], row["steps"], plan)
-    return _Saved(row["name"], candidate.sampler(velocity, units.shape, correctors), units, config)
+    velocity = as_sampled(config, flow_of_run(workdir, results).flow.velocity())
+    candidate = Candidate.of_row(row)
+    kinds = {entry.corrector for entry in candidate.plan}
+    conditional = any(is_conditional(config, kind) for kind in ("flow", *kinds))
+    classes = stored_classes(results) if conditional else None
+    correctors = {
+        k: CORRECTORS[k].load(config, k, class_count(config, k, classes), units.shape, folders[k])
+        for k in kinds
+    }
+    points = units.encode(read_npz(folders["source"] / SOURCE)) if config.flow.source else None
+    origin = Origin(points, classes and classes.population())
+    sampler = candidate.sampler(config, velocity, units.shape, origin, correctors)
+    return SavedRun(name, sampler, units, config, classes)
+
+
+def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -> Dataset:
+    """Reads a data source as examples of the run's shape."""
+    shape, framing = run.units.shape, {}
+    if run.units.images:
+        framing = {"image_size": shape[0] if shape[0] == shape[1] else 0}
+        framing |= {"crop": run.config.data.crop}
+    examples, labels = load_data(source, split, **framing)
+    # A folder of grey pictures is read with one channel, even for a flow of three.
+    if examples.shape[1:] not in (shape, (*shape[:2], 1)):
+        raise UserError(f"This run takes examples of shape {shape}, not {examples.shape[1:]}.")
+    return Dataset(np.broadcast_to(examples, (len(examples), *shape)), labels)

@@ -5,53 +5,58 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from mmjax.experiment.candidates import Candidate, base_candidate, plain_rivals
+from mmjax.experiment.candidates import Candidate, base_candidate, given_conditions, plain_rivals
 from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.judge import Judge
+from mmjax.experiment.judge import ClassJudge, Judge
 from mmjax.experiment.marginals import corrected_steps
 from mmjax.experiment.workdir import stage
 from mmjax.fitting.progress import progress_bar
-from mmjax.fitting.trials import Entry, Plan, Trials
-from mmjax.fitting.tuning import tune
+from mmjax.fitting.searches import SEARCHES, Search
+from mmjax.fitting.trials import Entry, Trials
 from mmjax.sampling.presets import PRESETS
 
 
 class Schedules(NamedTuple):
-    """The plans to report, by name, and the sampler that `generate` uses."""
+    """The corrected samplers to report, by name, and the sampler that `generate` uses."""
 
-    plans: dict[str, Plan]
+    corrected: dict[str, Candidate]
     chosen: Candidate
     tuning: dict[str, Any] | None
 
 
 def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Trained]) -> Schedules:
     config, settings, base = run.config, run.config.schedule, base_candidate(run.config)
-    plans = {name: _preset_plan(name) for name in settings.presets}
+    corrected = {name: _preset(base, name) for name in settings.presets}
     if not (correctors and settings.max_corrections):
-        return Schedules(plans, base._replace(plan=[(), *plans.values()][-1]), None)
+        return Schedules(corrected, [base, *corrected.values()][-1], None)
 
-    judge = Judge(run.splits.validation, run.features)
-    shape, count = run.units.shape, settings.count
+    origin, count, start_inputs = run.starts("validation", settings.count)
+    key, validation = jax.random.key(run.seed("tuning")), run.splits.validation
+    judge: Judge | ClassJudge = Judge(validation, run.tuning_features)
+    if run.classes:
+        asked = np.asarray(origin.cond(key, count))
+        judge = ClassJudge(validation, run.tuning_features, run.classes, asked)
     inputs = {
-        "correctors": {name: corrector.folder.name for name, corrector in correctors.items()},
+        "correctors": {name: corrector.name for name, corrector in correctors.items()},
         "validation": judge.protocol,
         "count": count,
         "metric": settings.metric,
     }
-    folder = stage(run.workdir, "tuning", inputs)
-    fields = {name: corrector.field for name, corrector in correctors.items()}
+    folder = stage(run.workdir, "tuning", inputs | start_inputs)
+    fields = given_conditions(config, origin, {n: part.field for n, part in correctors.items()})
 
     @cache
     def trials(plain: Candidate) -> Trials:
         return Trials(
-            plain.sampler(flow.field, shape),
+            run.sampler(plain, flow, origin),
             fields,
             lambda batches: judge.score(settings.metric, map(run.units.decode, batches), count),
-            key=jax.random.key(run.seed("tuning")),
+            key=key,
             count=count,
             batch_size=config.batch_size,
-            path=folder / f"{plain.plain_name}.trials.json",
+            path=folder / f"{plain.plain_name}{'-parallel' * plain.parallel}.trials.json",
             on_trial=bar.update,
         )
 
@@ -59,32 +64,35 @@ def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Train
         return trials(candidate._replace(plan=())).score(candidate.plan)
 
     def cost(candidate: Candidate) -> float:
-        return candidate.sampler(flow.field, shape, fields).cost
+        return run.sampler(candidate, flow, origin, correctors).cost
 
+    tuned, unhelpful = base._replace(parallel=settings.parallel), []
+    options = settings.betas, settings.max_corrections, settings.negative_alphas
     with progress_bar("tuning", "trials") as bar:
-        unhelpful = []
         for name in correctors:
-            steps = corrected_steps(config, name)
-            search = settings.betas, settings.max_corrections, settings.negative_alphas
-            tuned = list(tune(trials(base), name, steps, *search))
-            plans |= {f"{name}_{len(plan)}": plan for plan in tuned}
-            unhelpful += [] if tuned else [name]
-        best = min((base._replace(plan=plan) for plan in [(), *plans.values()]), key=score)
+            steps = [n for n in corrected_steps(config, name) if n <= base.steps - tuned.parallel]
+            search = Search(trials(tuned), name, steps, *options, settings.grid_stride)
+            found = dict(SEARCHES[settings.search](search))
+            prefix = f"{name}_parallel" if tuned.parallel else name
+            corrected |= {f"{prefix}_{end}": tuned._replace(plan=p) for end, p in found.items()}
+            unhelpful += [] if found else [name]
+        best = min([base, *corrected.values()], key=score)
         # Another solver may do more with the same work than any correction does.
         budget = cost(best)
         rivals = [r for r in plain_rivals(config.evaluation, [budget]) if cost(r) <= budget]
         chosen = min([best, *rivals], key=score)
     tuning = {
-        "trials": trials(base).path.relative_to(run.workdir).as_posix(),
-        "examples": len(run.splits.validation),
+        "trials": trials(tuned).path.relative_to(run.workdir).as_posix(),
+        "examples": len(validation),
         "metric": settings.metric,
-        "plain_score": score(base),
+        "plain_score": score(tuned),
         "chosen_score": score(chosen),
         "unhelpful": unhelpful,
     }
-    return Schedules(plans, chosen, tuning)
+    return Schedules(corrected, chosen, tuning)
 
 
-def _preset_plan(name: str) -> Plan:
+def _preset(base: Candidate, name: str) -> Candidate:
     preset = PRESETS[name]
-    return tuple(Entry(preset.corrector, n, *preset.entries[n]) for n in sorted(preset.entries))
+    plan = tuple(Entry(preset.corrector, n, *preset.entries[n]) for n in sorted(preset.entries))
+    return base._replace(plan=plan, parallel=preset.parallel)

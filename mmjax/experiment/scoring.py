@@ -4,10 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mmjax.data.dataset import Dataset, Subset
 from mmjax.experiment.context import Context
 from mmjax.experiment.judge import Judge, find_copies
 from mmjax.experiment.workdir import stage
+from mmjax.fitting.labeller import predict_labels
 from mmjax.storage.files import read_record, write_record
 from mmjax.storage.samples import read_npz
 
@@ -17,17 +20,22 @@ def stored_samples(path: Path) -> Subset:
 
 
 class Scorer:
-    def __init__(self, run: Context) -> None:
+    def __init__(self, run: Context, count: int) -> None:
+        """`count` is that of each row's samples."""
         settings, reference, real = run.config.evaluation, run.splits.test, run.splits.train
         if settings.reference == "train":
             reference, real = real, reference
         self._reference = reference.at_most(settings.reference_count or len(reference))
-        self._run, self._real = run, real.at_most(settings.count)
+        self._run, self._real = run, real.at_most(count)
+        self._count = count
         self._judge = Judge(self._reference, run.features)
 
-    def of_row(self, samples: Path) -> dict[str, Any]:
-        """Returns a row's `metrics` and `samples`, for the sample file of a stage."""
+    def of_row(self, samples: Path, asked: np.ndarray | None = None) -> dict[str, Any]:
+        """Returns a row's `metrics` and `samples`, for a stage's file and any `asked` labels."""
         metrics = self._metrics(samples.parent.name, lambda: stored_samples(samples))
+        if asked is not None and self._run.config.evaluation.features == "classifier":
+            seen = predict_labels(self._run.splits.train, stored_samples(samples))
+            metrics["class_accuracy"] = float(np.mean(seen == asked))
         return {"metrics": metrics, "samples": samples.relative_to(self._run.workdir).as_posix()}
 
     def summary(self) -> dict[str, Any]:
@@ -37,6 +45,7 @@ class Scorer:
         # Training examples are all copies, so the chance rate of those is the test split's.
         metrics = self._metrics([*name, run.units.scale], lambda: self._real, suspects=test)
         return {
+            "count": self._count,
             "real": {"count": len(self._real), "metrics": metrics},
             "reference": {"split": run.config.evaluation.reference, "count": len(self._reference)},
             "protocol": run.features.protocol,

@@ -12,8 +12,10 @@ from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.marginals import corrected_steps, marginal_inputs, marginals
 from mmjax.experiment.workdir import stage
 from mmjax.fields import Field
+from mmjax.fitting.marginals import Marginals
 from mmjax.fitting.progress import progress_bar
 from mmjax.flows.integrate import time_grid
+from mmjax.sliced.leg import Points
 from mmjax.sliced.pyramid import as_grid, level_stages
 from mmjax.storage.legs import read_legs, write_legs
 
@@ -22,7 +24,7 @@ _SIDES = ("forward", "backward")
 _MOST_PATHS = 50_000
 
 
-def fit_sliced(run: Context, flow: Trained, name: str) -> Trained:
+def fit_sliced(run: Context, flow: Trained, name: str, classes: int) -> Trained:
     section, steps, shape = run.config[name], corrected_steps(run.config, name), run.units.shape
     sides = {side: marginal_inputs(run, flow, side, steps) for side in _SIDES}
     settings = {key: section[key] for key in ("directions", "windows", "knots")}
@@ -31,26 +33,30 @@ def fit_sliced(run: Context, flow: Trained, name: str) -> Trained:
     stages = level_stages(as_grid(shape), section.windows, section.directions, particles)
 
     left = [(index, step) for index, step in enumerate(steps) if not _file(folder, step).exists()]
-    stores = [marginals(run, flow, side, steps) for side in _SIDES if left]
+    both = [marginals(run, flow, side, steps, bool(classes)) for side in _SIDES if left]
     with progress_bar(name, "directions", len(left) * sum(s.directions for s in stages)) as bar:
         for index, step in left:
-            paths = (np.arange(min(store.paths, _MOST_PATHS)) for store in stores)
-            forward, backward = (
-                jnp.asarray(store.read(np.full_like(rows, index), rows))
-                for store, rows in zip(stores, paths, strict=True)
-            )
+            forward, backward = (_points(side, index) for side in both)
             seed = run.seed(name), step
             legs = fit_transport(
                 forward, backward, stages, seed, knots=section.knots, on_step=bar.update
             )
             write_legs(_file(folder, step), legs, shape)
-    return Trained(load_sliced(run.config, name, shape, folder), folder, name)
+    return Trained(load_sliced(run.config, name, classes, shape, folder), folder, name)
 
 
-def load_sliced(config: ConfigDict, name: str, shape: tuple[int, ...], folder: Path) -> Field:
+def load_sliced(
+    config: ConfigDict, name: str, classes: int, shape: tuple[int, ...], folder: Path
+) -> Field:
     steps = corrected_steps(config, name)
     times = jnp.asarray(time_grid(config.sampler.steps)[np.array(steps)])
     return Partial(sliced_displacement, times, [read_legs(_file(folder, n))[0] for n in steps])
+
+
+def _points(side: Marginals, time: int) -> Points:
+    paths = np.arange(min(side.store.paths, _MOST_PATHS))
+    classes = None if side.classes is None else jnp.asarray(side.classes[paths])
+    return Points(jnp.asarray(side.read(np.full_like(paths, time), paths)), classes)
 
 
 def _file(folder: Path, step: int) -> Path:

@@ -13,9 +13,8 @@ from jaxtyping import Shaped
 from mmjax.data.dataset import Examples
 from mmjax.experiment.context import Context
 from mmjax.experiment.masks import known_pixels
-from mmjax.experiment.scoring import Scorer, stored_samples
+from mmjax.experiment.scoring import Scorer
 from mmjax.experiment.workdir import PREVIEW, stage
-from mmjax.fitting.labeller import predict_labels
 from mmjax.fitting.sliced import PREVIEWS, Fitting, Ride, Settings, previewed
 from mmjax.fitting.sliced_flow import SlicedFlow
 from mmjax.randomness import one_key_each
@@ -47,7 +46,7 @@ class SlicedRun:
             self._given = units.encode(np.resize(images, (count, *units.shape)))
 
     def results(self) -> dict[str, Any]:
-        section, scorer = self._run.config.swf, Scorer(self._run)
+        section, scorer = self._run.config.swf, Scorer(self._run, self._run.config.evaluation.count)
         settings = Settings(section.particles, section.directions, section.knots)
         variants: dict[str, Any] = {"swf": {}}
         variants |= _ABLATION if section.ablation and self._run.units.images else {}
@@ -56,10 +55,7 @@ class SlicedRun:
             seed = self._run.seed("swf")
             fitting = Fitting(self._x, self._labels, self._mask, replace(settings, **changes), seed)
             folders[name], samples = self._samples(fitting)
-            rows.append(self._row(name, fitting, samples) | scorer.of_row(samples))
-            if self._asked is not None and self._run.config.evaluation.features == "classifier":
-                seen = predict_labels(self._run.splits.train, stored_samples(samples))
-                rows[-1]["metrics"]["class_accuracy"] = float(np.mean(seen == self._asked))
+            rows.append(self._row(name, fitting, samples) | scorer.of_row(samples, self._asked))
         networks = {name: folder.name for name, folder in folders.items()}
         unused: dict[str, Any] = {"tuning": None, "diverged": []}
         return {"rows": rows, "chosen": "swf", **scorer.summary(), "networks": networks} | unused

@@ -21,6 +21,8 @@ from mmjax.storage.files import check_format, name_for, read_record, write_recor
 CONFIG, RESULTS, REPORT = "config.json", "results.json", "report.html"
 # In the stage of a flow that the run did not train.
 IMPORTED = "flow.safetensors"
+# In the stage that holds the points which a flow from a data set starts from.
+SOURCE = "points.npz"
 # Beside the samples of a sliced flow: grids of images for the report.
 PREVIEW = "pictures.safetensors"
 
@@ -79,6 +81,11 @@ def stage(workdir: Path, kind: str, inputs: dict[str, Any], *, announce: bool = 
     if announce:
         _log.info("%s: %s %s", kind, status, folder)
     return folder
+
+
+def in_use(**settings: Any) -> dict[str, Any]:
+    """Returns the settings that are switched on. Stages that were stored without one stay valid."""
+    return {name: value for name, value in settings.items() if value}
 
 
 def stage_inputs(folder: Path) -> dict[str, Any]:

@@ -1,17 +1,18 @@
 """More samples than fit on the devices at once."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from operator import itemgetter
 
 import jax
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray, PyTree
 
 from mmjax.data.dataset import Examples
 from mmjax.data.units import Units
 from mmjax.errors import UserError
 from mmjax.fitting.devices import split_over_devices
 from mmjax.fitting.progress import progress_bar
-from mmjax.randomness import sample_keys
 from mmjax.sampling.sampler import Sampler
 
 
@@ -20,19 +21,20 @@ class DivergenceError(UserError):
 
 
 def map_batches(
-    function: Callable[..., jax.Array], *arrays: np.ndarray, batch_size: int
-) -> Iterator[Float[np.ndarray, "batch ..."]]:
+    function: Callable[..., PyTree], *arrays: PyTree, batch_size: int
+) -> Iterator[PyTree[np.ndarray]]:
     """Applies `function` to even batches of the arrays' rows, each split over the devices.
 
     A short batch repeats its last row, so that one compiled shape serves all.
     """
-    count, devices = len(arrays[0]), jax.device_count()
+    arrays = jax.tree.map(np.asarray, arrays)
+    count, devices = len(jax.tree.leaves(arrays)[0]), jax.device_count()
     size = -(-batch_size // devices) * devices
     for start in range(0, count, size):
         rows = np.minimum(np.arange(start, start + size), count - 1)
-        batch = jax.device_put([array[rows] for array in arrays], split_over_devices())
-        result = np.asarray(function(*batch))[: count - start]
-        if not np.isfinite(result).all():
+        batch = jax.device_put(jax.tree.map(itemgetter(rows), arrays), split_over_devices())
+        result = jax.tree.map(itemgetter(slice(count - start)), jax.device_get(function(*batch)))
+        if not all(np.isfinite(part).all() for part in jax.tree.leaves(result)):
             raise DivergenceError(
                 "A solve reached NaN or infinite values. Use more steps or smaller corrections, "
                 "or train the flow with a lower learning rate."
@@ -50,7 +52,7 @@ def sample_batches(
 ) -> Iterator[Float[np.ndarray, "batch *shape"]]:
     """Yields the samples of `sampler(key, count)`, batch by batch."""
     return map_batches(
-        lambda indices: sampler.from_keys(sample_keys(key, indices)),
+        partial(sampler.draw, key),
         np.arange(count),
         batch_size=even_batch_size(count, batch_size),
     )

@@ -24,7 +24,7 @@ from mmjax.storage.checkpoints import open_checkpoints
 # `loss(network, key, *batch)` returns named terms, whose sum is minimised.
 Loss: TypeAlias = Callable[..., dict[str, Scalar]]
 # `batches(start, stop)` returns those examples of an endless stream, always the same ones.
-Batches: TypeAlias = Callable[[int, int], tuple[np.ndarray, ...]]
+Batches: TypeAlias = Callable[[int, int], tuple[PyTree, ...]]
 
 _LOG_EVERY = 50
 

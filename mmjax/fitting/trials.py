@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray, PyTree
 
 from mmjax.fields import Batch, Field
 from mmjax.fitting.bulk import DivergenceError, even_batch_size, map_batches
-from mmjax.randomness import sample_keys, source_noise
+from mmjax.randomness import sample_keys
 from mmjax.sampling.sampler import Sampler
 from mmjax.sampling.schedule import Correction
 from mmjax.storage.files import read_record, write_record
@@ -59,7 +59,11 @@ class Trials:
         on_trial: Callable[[], object] = lambda: None,
     ) -> None:
         self.sampler, self._correctors, self._judge = sampler, correctors, judge
-        self._key, self._indices = key, np.arange(count)
+        self._key, self._indices, self._cond = (
+            key,
+            np.arange(count),
+            sampler.origin.cond(key, count),
+        )
         self._batch_size = even_batch_size(count, batch_size)
         self.path, self._scores, self._on_trial = path, read_trials(path), on_trial
         self._arrival = lru_cache(maxsize=sampler.steps + 2)(self._solve_to)
@@ -81,16 +85,13 @@ class Trials:
         """Returns how far an alpha of 1 moves the samples that reach `step`, over their spread."""
         x = self._arrival(_before(plan, step), step)
         unit = self._corrected((Entry(corrector, step, 1.0),))
-        # On a grid that ends at this step, the run is that one correction.
-        moves = (
-            np.concatenate(list(self._run(replace(unit, grid=unit.grid[: step + 1]), x, step))) - x
-        )
+        moves = np.concatenate(list(self._map(partial(unit.corrected, step=step), x))) - x
         return float(np.sqrt(np.mean(moves**2) / np.mean(x.var(axis=0))))
 
     def _solve_to(self, plan: Plan, step: int) -> States:
         if step == 0:
             return np.asarray(
-                source_noise(sample_keys(self._key, self._indices), self.sampler.shape)
+                self.sampler.origin.start(self._key, self._indices, self.sampler.shape).x
             )
         x = self._arrival(_before(plan, step - 1), step - 1)
         return np.concatenate(list(self._run(self._corrected(plan), x, step - 1, step)))
@@ -101,10 +102,13 @@ class Trials:
     def _run(
         self, sampler: Sampler, x: States, start: int, stop: int | None = None
     ) -> Iterable[States]:
-        def run(x: Batch, indices: jax.Array) -> Batch:
-            return sampler.run(x, sample_keys(self._key, indices), start=start, stop=stop)
+        return self._map(partial(sampler.run, start=start, stop=stop), x)
 
-        return map_batches(run, x, self._indices, batch_size=self._batch_size)
+    def _map(self, move: Callable[..., Batch], x: States) -> Iterable[States]:
+        def run(x: Batch, indices: jax.Array, cond: PyTree | None) -> Batch:
+            return move(x, sample_keys(self._key, indices), cond=cond)
+
+        return map_batches(run, x, self._indices, self._cond, batch_size=self._batch_size)
 
 
 def _before(plan: Plan, step: int) -> Plan:

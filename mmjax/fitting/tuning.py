@@ -27,15 +27,28 @@ def tune(
     """
     plan: Plan = ()
     for _ in range(most):
-        longer = [_extend(trials, plan, corrector, step, negative_alphas) for step in steps]
-        best = _add_noise(trials, min(longer, key=trials.score), betas)
-        if trials.score(best) >= trials.score(plan):
-            return
-        for index in reversed(range(len(best))):
-            best = _climb(trials, best, index, factor=2**0.5)
-        if trials.score(best) >= trials.score(plan) - _MIN_GAIN * abs(trials.score(plan)):
+        best = add_correction(trials, plan, corrector, steps, betas, negative_alphas)
+        before = trials.score(plan)
+        if trials.score(best) >= before * (1 - math.copysign(_MIN_GAIN, before)):
             return
         yield (plan := best)
+
+
+def add_correction(
+    trials: Trials,
+    plan: Plan,
+    corrector: str,
+    steps: Sequence[int],
+    betas: Sequence[float],
+    negative_alphas: bool = False,
+) -> Plan:
+    """Returns `plan` with the best further correction at one of `steps`, even if that harms."""
+    longer = [_extend(trials, plan, corrector, step, negative_alphas) for step in steps]
+    best = _add_noise(trials, min(longer, key=trials.score), betas)
+    if trials.score(best) < trials.score(plan):
+        for index in reversed(range(len(best))):
+            best = _climb(trials, best, index, factor=2**0.5)
+    return best
 
 
 def _extend(trials: Trials, plan: Plan, corrector: str, step: int, either_sign: bool) -> Plan:

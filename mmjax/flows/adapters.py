@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from mmjax.fields import Batch, Field, Scalar, Time
+from mmjax.fields import NO_CLASS, Batch, Field, Scalar, Time
 
 # From the network's output and its input x = signal·data + noise·ε, to (data, ε).
 Prediction: TypeAlias = Callable[[Batch, Batch, Scalar, Scalar], tuple[Batch, Batch]]
@@ -38,6 +39,21 @@ def reverse_time(velocity: Field) -> Field:
 
 def _reversed(velocity: Field, t: Time, x: Batch, *cond: PyTree) -> Batch:
     return -velocity(1 - t, x, *cond)
+
+
+def classifier_free(velocity: Field, scale: ArrayLike, null: PyTree = NO_CLASS) -> Field:
+    """Guides a conditional flow: v(null) + scale · (v(cond) - v(null)), in two calls.
+
+    `null` is one example's condition that stands for none. A scale of 1 changes nothing.
+    """
+    return Partial(_guided, velocity, scale, null)
+
+
+def _guided(
+    velocity: Field, scale: ArrayLike, null: PyTree, t: Time, x: Batch, cond: PyTree
+) -> Batch:
+    free = velocity(t, x, jax.tree.map(jnp.full_like, cond, null))
+    return free + scale * (velocity(t, x, cond) - free)
 
 
 class DiffusionFlow(eqx.Module):

@@ -8,23 +8,46 @@ step because a callback from there can deadlock a CPU with few cores.
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 from scipy.optimize import linear_sum_assignment
+
+from mmjax.errors import UserError, look_up
 
 Points: TypeAlias = Float[np.ndarray, "batch *shape"]
 Partners: TypeAlias = Int[np.ndarray, " batch"]
-Coupling: TypeAlias = Callable[[np.random.Generator, Points, Points], Partners]
+Coupling: TypeAlias = Callable[..., Partners]
 
 
-def coupled_noise(rng: np.random.Generator, data: Points, coupling: Coupling) -> Points:
-    """Draws standard normal noise, in the order that pairs it with `data`."""
-    noise = rng.standard_normal(data.shape, np.float32)
-    return noise[coupling(rng, noise, data)]
+def couple(
+    rng: np.random.Generator,
+    x0: Points,
+    x1: Points,
+    labels: Shaped[np.ndarray, " batch"] | None = None,
+    *,
+    coupling: str = "exact",
+    **settings: Any,
+) -> Points:
+    """Returns `x0` in the order that pairs it with `x1`.
+
+    With `labels`, pairs are swapped only within a class. Across classes, each would get the noise
+    nearest to it, and sampling, which starts any class from any noise, would go astray.
+    """
+    pair, x0, x1 = look_up(COUPLINGS, coupling, "coupling"), np.asarray(x0), np.asarray(x1)
+    if x0.shape != x1.shape:
+        raise UserError(f"x0 and x1 must have one shape, not {x0.shape} and {x1.shape}.")
+    if labels is None:
+        return x0[pair(rng, x0, x1, **settings)]
+    paired, labels = x0.copy(), np.asarray(labels)
+    for label in np.unique(labels):
+        if len(rows := np.flatnonzero(labels == label)) > 1:
+            paired[rows] = x0[rows][pair(rng, x0[rows], x1[rows], **settings)]
+    return paired
 
 
 def independent(rng: np.random.Generator, noise: Points, data: Points) -> Partners:
@@ -38,30 +61,35 @@ def exact(rng: np.random.Generator, noise: Points, data: Points) -> Partners:
 
 
 def sinkhorn(
-    rng: np.random.Generator, noise: Points, data: Points, epsilon: float = 0.01
+    rng: np.random.Generator,
+    noise: Points,
+    data: Points,
+    epsilon: float = 0.01,
+    relative: bool = True,
 ) -> Partners:
     """OT-CFM: draws each example's partner from the entropic plan.
 
-    `epsilon` is relative to the costs' standard deviation. A batch on which it is too small to
-    converge is matched exactly, which is the plan's limit as epsilon goes to zero.
+    `epsilon` is `relative` to the costs' standard deviation, or else a squared distance. A batch on
+    which it is too small to converge is matched exactly, which is the plan's limit at zero.
     """
-    plan, converged = jax.device_get(_entropic_plan(_costs(noise, data), epsilon))
+    plan, converged = jax.device_get(_entropic_plan(_costs(noise, data), epsilon, relative))
     if not converged:
         return exact(rng, noise, data)
     # The first of exponential clocks to ring is a draw in proportion to their rates.
     return np.argmax(plan / rng.exponential(size=plan.shape), axis=1)
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="relative")
 def _entropic_plan(
-    costs: Float[Array, "data noise"], epsilon: float
+    costs: Float[Array, "data noise"], epsilon: float, relative: bool
 ) -> tuple[Float[Array, "data noise"], Bool[Array, ""]]:
     # Imported here because it takes over a second.
     from ott.geometry.geometry import Geometry
     from ott.solvers import linear
 
     solution = linear.solve(
-        Geometry(costs, epsilon=epsilon, relative_epsilon="std"), threshold=1e-2
+        Geometry(costs, epsilon=epsilon, relative_epsilon="std" if relative else None),
+        threshold=1e-2,
     )
     return solution.matrix, jnp.asarray(solution.converged)
 

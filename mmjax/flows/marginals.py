@@ -2,8 +2,8 @@
 
 from jaxtyping import ArrayLike, Float, PyTree
 
-from mmjax.fields import BatchLike, Field, as_state, bind
-from mmjax.flows.integrate import Trajectory, time_grid, trajectory
+from mmjax.fields import Batch, BatchLike, Field, as_state, bind
+from mmjax.flows.integrate import Trajectory, advance, time_grid, trajectory
 
 
 def forward_marginals(
@@ -31,3 +31,16 @@ def backward_marginals(
     """Pulls `data` back through the flow. Entry n is at the grid's nth time: the last is `data`."""
     backwards = time_grid(steps, times)[::-1]
     return trajectory(bind(velocity, cond), as_state(data), backwards, solver)[::-1]
+
+
+def invert(
+    velocity: Field,
+    x1: BatchLike,
+    *,
+    steps: int | None = None,
+    times: Float[ArrayLike, " times"] | None = None,
+    solver: str = "rk4",
+    cond: PyTree | None = None,
+) -> Batch:
+    """Returns the points at the grid's first time that the flow takes to `x1`."""
+    return advance(bind(velocity, cond), as_state(x1), time_grid(steps, times)[::-1], solver)

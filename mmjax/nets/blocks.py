@@ -7,6 +7,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mmjax.fields import NO_CLASS, Classes
+
 Maps: TypeAlias = Float[Array, "batch height width channels"]
 # A scalar time gives one row, which the whole batch shares.
 Embedding: TypeAlias = Float[Array, "#batch features"]
@@ -17,6 +19,13 @@ def sinusoids(t: Float[Array, "*batch"], size: int, slowest: float = 1e-4) -> Em
     frequencies = slowest ** (jnp.arange(size // 2) / (size // 2))
     angles = jnp.reshape(t, (-1, 1)) * frequencies
     return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
+
+
+def class_embedding(classes: Classes | None, count: int, size: int) -> Embedding:
+    """A learned vector for each of `count` classes. NO_CLASS, or none given, is the zero vector."""
+    table = nn.Embed(count, size, embedding_init=nn.initializers.normal(1), name="classes")
+    classes = jnp.reshape(NO_CLASS if classes is None else classes, (-1, 1))
+    return jnp.where(classes == NO_CLASS, 0, table(classes[:, 0]))
 
 
 def conv(

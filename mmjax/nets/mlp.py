@@ -6,8 +6,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mmjax.fields import Batch
-from mmjax.nets.blocks import sinusoids
+from mmjax.fields import Batch, Classes
+from mmjax.nets.blocks import class_embedding, sinusoids
 
 
 class MLP(nn.Module):
@@ -16,18 +16,26 @@ class MLP(nn.Module):
     width: int = 128
     depth: int = 4
     dropout: float = 0.0
+    classes: int = 0
 
     @nn.compact
-    def __call__(self, t: Float[Array, "*batch"], x: Batch) -> Batch:
+    def __call__(
+        self, t: Float[Array, "*batch"], x: Batch, classes: Classes | None = None
+    ) -> Batch:
         out = nn.Dense(2 * math.prod(x.shape[1:]), kernel_init=nn.initializers.zeros, name="out")
         # Much of a velocity or a score is a multiple of x, which need not fit through `width`.
-        shift, gain = jnp.split(out(self.features(t, x)), 2, axis=1)
+        shift, gain = jnp.split(out(self.features(t, x, classes)), 2, axis=1)
         return shift.reshape(x.shape) + gain.reshape(x.shape) * x
 
     @nn.compact
-    def features(self, t: Float[Array, "*batch"], x: Batch) -> Float[Array, "batch width"]:
+    def features(
+        self, t: Float[Array, "*batch"], x: Batch, classes: Classes | None = None
+    ) -> Float[Array, "batch width"]:
         """Returns the activations that the last layer reads."""
         time = sinusoids(20 * t, 16, slowest=0.03)
+        if self.classes:
+            label = class_embedding(classes, self.classes, 16)
+            time = jnp.hstack(jnp.broadcast_arrays(time, label))
         h = nn.Dense(self.width, name="in")(x.reshape(len(x), -1))
         for index in range(self.depth):
             update = nn.LayerNorm(name=f"block_{index}_norm")(h)

@@ -5,7 +5,16 @@ import jax.numpy as jnp
 from einops import rearrange, repeat
 from jaxtyping import Array, Float
 
-from mmjax.nets.blocks import AttentionBlock, Maps, Norm, ResidualBlock, conv, sinusoids
+from mmjax.fields import Classes
+from mmjax.nets.blocks import (
+    AttentionBlock,
+    Maps,
+    Norm,
+    ResidualBlock,
+    class_embedding,
+    conv,
+    sinusoids,
+)
 
 
 class UNet(nn.Module):
@@ -27,6 +36,7 @@ class UNet(nn.Module):
         norm_epsilon: Added to a group's variance.
         slowest_frequency: The low end of the time embedding.
         downsample_padding: Zeros at the top and left of a downsampling convolution.
+        classes: How many it can be conditioned on.
     """
 
     width: int = 128
@@ -42,20 +52,23 @@ class UNet(nn.Module):
     norm_epsilon: float = 1e-5
     slowest_frequency: float = 1e-4
     downsample_padding: int = 1
+    classes: int = 0
 
     @nn.compact
-    def __call__(self, t: Float[Array, "*batch"], x: Maps) -> Maps:
+    def __call__(self, t: Float[Array, "*batch"], x: Maps, classes: Classes | None = None) -> Maps:
         _, height, width, channels = x.shape
-        h = conv(channels * self.fold**2, "conv_out", zero=True)(self.features(t, x))
+        h = conv(channels * self.fold**2, "conv_out", zero=True)(self.features(t, x, classes))
         h = rearrange(h, "b h w (i j c) -> b (h i) (w j) c", i=self.fold, j=self.fold)
         return h[:, :height, :width]
 
     @nn.compact
-    def features(self, t: Float[Array, "*batch"], x: Maps) -> Maps:
+    def features(self, t: Float[Array, "*batch"], x: Maps, classes: Classes | None = None) -> Maps:
         """Returns the activations that the last layer reads."""
         time = sinusoids(t * self.time_scale, self.width, self.slowest_frequency)
         time = nn.Dense(4 * self.width, name="time_in")(time)
         time = nn.Dense(4 * self.width, name="time_out")(nn.silu(time))
+        if self.classes:
+            time += class_embedding(classes, self.classes, 4 * self.width)
         normalise = Norm(self.groups, self.norm_epsilon)
         channels = [round(self.width * multiplier) for multiplier in self.multipliers]
 

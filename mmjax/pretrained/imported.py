@@ -66,6 +66,8 @@ class ImportedFlow:
 
     def _net(self) -> dict[str, Any]:
         names = [f.name for f in fields(self.net) if f.name not in ("parent", "name")]
+        # Stored workdirs know an unconditional network by a description without this.
+        names = [name for name in names if name != "classes" or self.net.classes]
         (kind,) = (kind for kind, net in NETS.items() if isinstance(self.net, net))
         return {"kind": kind} | {name: getattr(self.net, name) for name in names}
 

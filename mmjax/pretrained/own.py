@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from mmjax.errors import UserError
 from mmjax.fields import Batch, Field, Time, bind
@@ -45,15 +46,16 @@ class OwnFlow:
     def velocity(self) -> Field:
         return self.field
 
-    def probe(self, shape: tuple[int, ...]) -> list[float]:
-        """Returns a few fixed projections of the velocity at fixed points."""
+    def probe(self, shape: tuple[int, ...], cond: PyTree | None = None) -> list[float]:
+        """Returns a few fixed projections of the velocity at fixed points, given any `cond`."""
         random = np.random.RandomState(0)
         x = jnp.asarray(random.standard_normal((2, *shape)), jnp.float32)
         directions = random.standard_normal((math.prod(shape), 4)) / math.sqrt(math.prod(shape))
+        cond = jax.tree.map(lambda rows: rows[np.array([0, -1])], cond)
         try:
             with jax.default_matmul_precision("highest"):
                 times = jnp.asarray(_PROBED_TIMES)
-                values = np.array([_call(bind(self.field, None), t, x) for t in times])
+                values = np.array([_call(bind(self.field, cond), t, x) for t in times])
         except Exception as error:
             raise UserError(
                 f"The velocity from {self.kind} must be JAX-traceable and take a batch of the "

@@ -92,14 +92,14 @@ def _architecture(tensors: Tensors) -> UNet:
     channels = [len(tensors[f"{level[0]}.0.in_layers.2.weight"]) for level in levels]
     time_outputs = len(tensors.get("input_blocks.1.0.emb_layers.1.bias", ()))
     unsupported = {
-        "class_cond": "label_emb.weight" in tensors,
         "use_scale_shift_norm": time_outputs == 2 * channels[0],
         "resblock_updown": any(re.match(r"output_blocks\.\d+\.[12]\.in_", n) for n in tensors),
     }
     for option in (option for option, used in unsupported.items() if used):
         raise UserError(f"{option}=True is not supported.")
     attending = (n for n, level in enumerate(levels) if f"{level[0]}.1.qkv.weight" in tensors)
-    return UNet(width, len(levels[0]), tuple(c / width for c in channels), tuple(attending))
+    multipliers, classes = tuple(c / width for c in channels), tensors.get("label_emb.weight", ())
+    return UNet(width, len(levels[0]), multipliers, tuple(attending), classes=len(classes))
 
 
 def _with_heads(net: UNet, heads: int, head_channels: int) -> UNet:
@@ -123,6 +123,7 @@ def _blocks(net: UNet) -> dict[str, str]:
     names = {
         "time_in": "time_embed.0",
         "time_out": "time_embed.2",
+        "classes": "label_emb",
         "conv_in": "input_blocks.0.0",
         "middle_0": "middle_block.0",
         "middle_0_attention": "middle_block.1",

@@ -36,7 +36,7 @@ def fill(
     shapes = jax.eval_shape(network.init, jax.random.key(0), *example)["params"]
     unused, weights = dict(tensors), {}
     for (*layer, kind), like in flatten_dict(shapes).items():
-        ending = "weight" if kind in ("kernel", "scale") else kind
+        ending = "weight" if kind in ("kernel", "scale", "embedding") else kind
         name = f"{rename('.'.join(layer))}.{ending}".lstrip(".")
         tensor = tensor_named(unused, name)
         del unused[name]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.tree_util import Partial
+from jaxtyping import PyTree
 
 from mmjax.fields import Batch, Field, Time
 
@@ -15,22 +16,25 @@ def count_calls(field: Field, run: Callable[[Field], Batch]) -> int:
     """Returns how often `run`, compiled or not, evaluates the field that it is given."""
     calls: list[Time] = []
 
-    def counted(field: Field, t: Time, x: Batch) -> Batch:
+    def counted(field: Field, t: Time, x: Batch, *cond: PyTree) -> Batch:
         jax.debug.callback(calls.append, t)
-        return field(t, x)
+        return field(t, x, *cond)
 
     run(Partial(counted, field)).block_until_ready()
     jax.effects_barrier()
     return len(calls)
 
 
-def operations(field: Field, shape: tuple[int, ...]) -> int:
+def operations(field: Field, shape: tuple[int, ...], cond: PyTree | None = None) -> int:
     """Returns the arithmetic that one more sample of `shape` adds to a call of `field`."""
-    smaller, larger = (
-        jax.make_jaxpr(field)(jnp.zeros(()), jax.ShapeDtypeStruct((batch, *shape), jnp.float32))
-        for batch in (2, 3)
-    )
-    return _count(larger.jaxpr) - _count(smaller.jaxpr)
+
+    def count(batch: int) -> int:
+        x = jax.ShapeDtypeStruct((batch, *shape), jnp.float32)
+        rows = jax.tree.map(lambda c: jax.ShapeDtypeStruct((batch, *c.shape[1:]), c.dtype), cond)
+        given = () if cond is None else (rows,)
+        return _count(jax.make_jaxpr(field)(jnp.zeros(()), x, *given).jaxpr)
+
+    return count(3) - count(2)
 
 
 _LAYOUT = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type", "copy"}

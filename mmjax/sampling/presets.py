@@ -1,5 +1,6 @@
-"""The paper's published schedules (its Tables 10 to 12), by name."""
+"""The paper's published schedules (its Tables 4 and 10 to 12), by name."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -9,6 +10,7 @@ class Preset(NamedTuple):
     corrector: str
     steps: int
     entries: dict[int, tuple[float, float]]
+    parallel: bool = False
 
 
 def _every(steps: range, alpha: float) -> dict[int, tuple[float, float]]:
@@ -43,4 +45,24 @@ PRESETS = {
         5,
         _every(range(5), 0.2) | {0: (0.4, 0.1), 1: (0.2, 0.05), 4: (0.2, 0.05), 5: (0.4, 0.0)},
     ),
+}
+
+
+def _parallel(name: str, steps: Sequence[int]) -> Preset:
+    """Table 4's `steps` take the values in order, and a longer list loses its first."""
+    corrector, grid, entries, _ = PRESETS[name]
+    values = [entries[step] for step in sorted(entries)][-len(steps) :]
+    if corrector == "classifier" and grid in entries:
+        values[-1] = (0.02, 0.0)
+    return Preset(corrector, grid, dict(zip(steps, values, strict=True)), parallel=True)
+
+
+PRESETS |= {
+    "cifar10_score_parallel_1": _parallel("cifar10_score_1", [9]),
+    "cifar10_score_parallel_3": _parallel("cifar10_score_3", [0, 5, 9]),
+    "cifar10_score_parallel_10": _parallel("cifar10_score_11", range(10)),
+    "cifar10_classifier_parallel_1": _parallel("cifar10_classifier_1", [7]),
+    "cifar10_classifier_parallel_3": _parallel("cifar10_classifier_3", range(7, 10)),
+    "cifar10_classifier_parallel_5": _parallel("cifar10_classifier_5", range(5, 10)),
+    "cifar10_classifier_parallel_10": _parallel("cifar10_classifier_11", range(10)),
 }

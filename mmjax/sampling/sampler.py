@@ -1,13 +1,13 @@
-"""The corrected sampler: Algorithm 1 of the paper, for any solver and grid.
+"""The corrected sampler: Algorithms 1 and 3 of the paper, for any solver and grid.
 
 It alternates two compiled programs, a scan of flow steps and a correction. Keeping them apart
 compiles each network once whatever the schedule, and keeps a classifier's gradient out of the
 scan, where a CPU would run it many times slower.
 """
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 import equinox as eqx
 import jax
@@ -21,6 +21,7 @@ from mmjax.fields import Batch, BatchLike, Field, Scalar, Time, as_state, bind
 from mmjax.flows.integrate import Grid, advance, time_grid
 from mmjax.flows.solvers import FixedStep, get_solver
 from mmjax.sampling.cost import count_calls, operations
+from mmjax.sampling.origin import Origin
 from mmjax.sampling.schedule import Correction, Schedule, is_known, is_zero
 
 _NEEDS_KEY = "A correction with a nonzero beta adds noise, so it needs key=."
@@ -36,6 +37,7 @@ def sample(
     corrector: Field | None = None,
     schedule: Schedule | None = None,
     corrections: Sequence[Correction] = (),
+    parallel: bool = False,
     key: PRNGKeyArray | None = None,
     cond: PyTree | None = None,
 ) -> Batch:
@@ -51,6 +53,8 @@ def sample(
         schedule: An alpha and a beta for each time of the grid.
         corrections: The general form, which may repeat a step or mix correctors. Those at one
             step are applied in order. The last time never gets noise.
+        parallel: A step and its corrections all read the same x, and their moves are added. The
+            last time then has no correction, and no entry in `schedule`.
         key: The source of the corrections' noise: one key, or one for each sample.
         cond: A batched pytree, which the flow and correctors then get as a third argument.
     """
@@ -58,8 +62,8 @@ def sample(
     if (corrector is None) != (schedule is None):
         raise UserError("Give corrector= and schedule= together.")
     if corrector is not None and schedule is not None:
-        corrections = [*schedule.corrections(corrector, len(grid) - 1), *corrections]
-    sampler = Sampler(velocity, np.shape(x0)[1:], grid, solver, tuple(corrections))
+        corrections = [*schedule.corrections(corrector, len(grid) - 1, parallel), *corrections]
+    sampler = Sampler(velocity, np.shape(x0)[1:], grid, solver, tuple(corrections), parallel)
     return sampler.from_noise(x0, key, cond=cond)
 
 
@@ -72,28 +76,38 @@ class Sampler:
     grid: Grid
     solver: str
     corrections: tuple[Correction, ...] = ()
+    parallel: bool = False
+    origin: Origin = field(default_factory=Origin)
 
     def __post_init__(self) -> None:
+        last = self.steps - self.parallel
         for correction in self.corrections:
-            if not 0 <= correction.step <= self.steps:
-                raise UserError(
-                    f"A correction is at step {correction.step}, outside 0 to {self.steps}."
-                )
+            if not 0 <= correction.step <= last:
+                raise UserError(f"A correction is at step {correction.step}, outside 0 to {last}.")
 
     def __call__(self, key: PRNGKeyArray, count: int, *, cond: PyTree | None = None) -> Batch:
-        """Draws `count` samples in one batch. Sample i depends only on `key` and i."""
-        return self.from_keys(randomness.one_key_each(key, count), cond=cond)
+        """Draws `count` samples in one batch. Sample i depends only on `key` and i.
 
-    def from_keys(self, keys: Key[Array, " batch"], *, cond: PyTree | None = None) -> Batch:
-        return self.from_noise(randomness.source_noise(keys, self.shape), keys, cond=cond)
+        A conditional sampler that is given no `cond` takes those of its data, in their shares.
+        """
+        return self.draw(key, np.arange(count), cond)
+
+    def draw(
+        self, key: PRNGKeyArray, indices: Int[ArrayLike, " batch"], cond: PyTree | None = None
+    ) -> Batch:
+        start = self.origin.start(key, indices, self.shape)
+        return self.run(start.x, start.keys, cond=start.cond if cond is None else cond)
 
     def from_noise(
         self, x0: BatchLike, key: PRNGKeyArray | None = None, *, cond: PyTree | None = None
     ) -> Batch:
-        x = as_state(x0)
-        if x.shape[1:] != self.shape:
-            raise UserError(f"Expected a batch of examples of shape {self.shape}, not {x.shape}.")
+        x = self._checked(x0, cond)
         return self.run(x, None if key is None else randomness.one_key_each(key, len(x)), cond=cond)
+
+    def invert(self, x1: BatchLike, *, cond: PyTree | None = None) -> Batch:
+        """Solves the same flow backwards over the same grid. Corrections play no part."""
+        x = self._checked(x1, cond)
+        return advance(bind(self.velocity, cond), x, self.grid[::-1], self.solver)
 
     def run(
         self,
@@ -106,27 +120,57 @@ class Sampler:
     ) -> Batch:
         """Goes from the arrival at time number `start` to the end, or to the arrival at `stop`."""
         flow, position = bind(self.velocity, cond), start
-        repeats: Counter[int] = Counter()
-        for correction in self._applied:
-            step = correction.step
+
+        def solve(x: Batch, first: int, last: int) -> Batch:
+            return advance(flow, x, self.grid[first : last + 1], self.solver)
+
+        for step, corrections in groupby(self._applied, lambda correction: correction.step):
             if step < start or (stop is not None and step >= stop):
                 continue
-            x, position = advance(flow, x, self.grid[position : step + 1], self.solver), step
-            beta = 0.0 if step == self.steps else correction.beta
-            if keys is None and not is_zero(beta):
-                if is_known(beta):
-                    raise UserError(_NEEDS_KEY)
-                x = eqx.error_if(x, beta != 0, _NEEDS_KEY)
-            # A correction's noise stays the same when corrections at other steps come or go.
-            stream = np.asarray(1 + step + repeats[step] * len(self.grid), np.int32)
-            repeats[step] += 1
-            t, alpha, beta = (
-                jnp.asarray(value, x.dtype) for value in (self.grid[step], correction.alpha, beta)
-            )
-            x = _correct(bind(correction.corrector, cond), x, t, alpha, beta, keys, stream)
-        return advance(
-            flow, x, self.grid[position : None if stop is None else stop + 1], self.solver
+            arrived, position = solve(x, position, step), step + self.parallel
+            x = solve(arrived, step, position)
+            for repeat, correction in enumerate(corrections):
+                read = arrived if self.parallel else x
+                x = self._correct(x, read, correction, repeat, keys, cond)
+        return solve(x, position, self.steps if stop is None else stop)
+
+    def corrected(
+        self, x: Batch, keys: Key[Array, " batch"], step: int, cond: PyTree | None = None
+    ) -> Batch:
+        """Applies the corrections of one time, and takes no step."""
+        for repeat, correction in enumerate(each for each in self._applied if each.step == step):
+            x = self._correct(x, x, correction, repeat, keys, cond)
+        return x
+
+    def _correct(
+        self,
+        x: Batch,
+        read: Batch,
+        correction: Correction,
+        repeat: int,
+        keys: Key[Array, " batch"] | None,
+        cond: PyTree | None,
+    ) -> Batch:
+        step = correction.step
+        beta = 0.0 if step == self.steps else correction.beta
+        if keys is None and not is_zero(beta):
+            if is_known(beta):
+                raise UserError(_NEEDS_KEY)
+            x = eqx.error_if(x, beta != 0, _NEEDS_KEY)
+        # A correction's noise stays the same when corrections at other steps come or go.
+        stream = np.asarray(1 + step + repeat * len(self.grid), np.int32)
+        t, alpha, beta = (
+            jnp.asarray(v, x.dtype) for v in (self.grid[step], correction.alpha, beta)
         )
+        return _move(bind(correction.corrector, cond), x, read, t, alpha, beta, keys, stream)
+
+    def _checked(self, x: BatchLike, cond: PyTree | None) -> Batch:
+        x = as_state(x)
+        if x.shape[1:] != self.shape:
+            raise UserError(f"Expected a batch of examples of shape {self.shape}, not {x.shape}.")
+        if cond is None and self.origin.conditions is not None:
+            raise UserError("This sampler is conditional, so given points need their cond=.")
+        return x
 
     @property
     def steps(self) -> int:
@@ -149,8 +193,9 @@ class Sampler:
 
     @property
     def correction_cost(self) -> float:
-        work = sum(operations(correction.corrector, self.shape) for correction in self._applied)
-        return work / operations(self.velocity, self.shape) if work else 0.0
+        cond = self.origin.conditions
+        work = sum(operations(each.corrector, self.shape, cond) for each in self._applied)
+        return work / operations(self.velocity, self.shape, cond) if work else 0.0
 
     @property
     def _applied(self) -> list[Correction]:
@@ -159,15 +204,16 @@ class Sampler:
 
 
 @eqx.filter_jit
-def _correct(
+def _move(
     corrector: Field,
     x: Batch,
+    read: Batch,
     t: Time,
     alpha: Scalar,
     beta: Scalar,
     keys: Key[Array, " batch"] | None,
     stream: Int[ArrayLike, ""],
 ) -> Batch:
-    if keys is None:
-        return x + alpha * corrector(t, x)
-    return x + alpha * corrector(t, x + beta * randomness.normal(keys, stream, x.shape[1:]))
+    if keys is not None:
+        read += beta * randomness.normal(keys, stream, x.shape[1:])
+    return x + alpha * corrector(t, read)

@@ -53,9 +53,14 @@ class Schedule(eqx.Module):
         entries = jax.device_get(alpha) if is_known(alpha) else alpha
         self.corrected_steps = tuple(n for n, entry in enumerate(entries) if not is_zero(entry))
 
-    def corrections(self, corrector: Field, steps: int) -> list[Correction]:
+    def corrections(self, corrector: Field, steps: int, parallel: bool = False) -> list[Correction]:
         """Returns the long form, for a grid of `steps` steps."""
-        if len(self.alpha) != steps + 1:
+        if parallel and len(self.alpha) != steps:
+            raise UserError(
+                f"A parallel schedule has an entry for each step, so it needs {steps} entries, "
+                f"not {len(self.alpha)}."
+            )
+        if not parallel and len(self.alpha) != steps + 1:
             raise UserError(
                 f"A grid of {steps} steps has {steps + 1} times, so its schedule needs "
                 f"{steps + 1} entries, not {len(self.alpha)}."

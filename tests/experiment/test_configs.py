@@ -15,6 +15,7 @@ SHAPES = {
     "cifar10": (32, 32, 3),
     "fashion_mnist": (28, 28),
     "mnist": (28, 28),
+    "tfds:imagenet_resized/64x64": (64, 64, 3),
     "img_align_celeba": (218, 178, 3),
 }
 
@@ -40,6 +41,7 @@ def test_each_smoke_variant_runs(spec, tmp_path):
     rows = mmjax.run(config, tmp_path / "run")["rows"]
     assert all(np.isfinite(row["metrics"]["fd"]) for row in rows)
     papers_nfe = {"cifar_score": [41, 43, 51], "cifar_classifier": [42, 46, 50, 62]}
+    papers_nfe["imagenet64_score"] = [21, 22, 26]
     papers_nfe["cifar_table1"] = papers_nfe["cifar_classifier"] + papers_nfe["cifar_score"]
     if name in papers_nfe:
         assert [row["nfe"] for row in rows if row["corrector"]] == papers_nfe[name]
@@ -69,4 +71,7 @@ def test_overrides_as_people_type_them(key, text, value):
 def test_the_manual_names_every_setting():
     manual = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text()))
     for key, _ in flatten(mmjax.default_config().to_dict()):
-        assert key in manual or re.sub(r"^(flow|score|classifier)\.", "", key) in manual
+        assert (
+            key in manual
+            or re.sub(r"^(flow|score|classifier|guidance|flow_corrector)\.", "", key) in manual
+        )

@@ -62,6 +62,17 @@ def refusal(capsys, *arguments):
         ("--config=digits --config.flow.batch_size=2000", "Lower flow.batch_size"),
         ("--config=cifar_score --config.flow.net.width=32", "groups of 2 or more"),
         ("--config=cifar_score --config.flow.net.head_channels=7", "head_channels must divide"),
+        ("--config=digits_studies:sigmas", "studies must be one of alone"),
+        ("--config=digits --config.studies=parallel", "parallel cannot run: schedule.parallel"),
+        ("--config=moons --config.flow.path=schrodinger_bridge", "path_sigma above 0"),
+        ("--config=moons --config.flow.source=digits", "They must be the same"),
+        ("--config=moons --config.sampler.guidance_scale=2", "needs flow.conditional"),
+        ("--config=digits_guidance --config.flow.conditional=true", "an unconditional flow"),
+        (
+            "--config=moons --config.flow.conditional=true --config.data.source=checkerboard",
+            "one label for each example",
+        ),
+        ("invert moons --workdir=nowhere --out=a.csv", "Give a new .npz"),
         ("generate --workdir=nowhere --out=a.npz", "no finished run"),
     ],
 )

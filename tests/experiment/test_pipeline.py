@@ -167,6 +167,7 @@ def test_one_channel_24x40_images_run_from_a_folder_to_a_report_and_back(tmp_pat
     config.score.at_steps = (0, 5)
     config.schedule.update(presets=("imagenet64_score_2",), max_corrections=0)
     config.evaluation.update(count=32, solvers=())
+    config.diagnosis.count = 8
     results = mmjax.run(config, tmp_path / "run")
 
     plain, corrected = (
@@ -180,7 +181,7 @@ def test_one_channel_24x40_images_run_from_a_folder_to_a_report_and_back(tmp_pat
     page = (tmp_path / "run/report.html").read_text()
     assert "&lt;b&gt;&amp;photos" in page
     assert "<b>" not in page
-    assert page.count("src=") == page.count('src="data:image/png') == 9
+    assert page.count("src=") == page.count('src="data:image/png') == 13
 
     for out in ("pngs", "samples.npz"):
         mmjax.generate(tmp_path / "run", tmp_path / out, count=12)

@@ -3,7 +3,7 @@ import pytest
 
 from mmjax import Sampler
 from mmjax.fitting.bulk import DivergenceError
-from mmjax.fitting.marginals import MarginalBatches, fill_store
+from mmjax.fitting.marginals import MarginalBatches, Marginals, fill_store
 from mmjax.storage.marginal_store import MarginalStore
 from tests.helpers import Counted, gaussian_path, gaussian_velocity
 
@@ -14,7 +14,11 @@ GRID = np.linspace(0, 1, 11)
 def fill(folder, origins, steps, backwards, velocity=gaussian_velocity):
     store = MarginalStore(folder, (len(steps), *NOISE.shape))
     sampler = Sampler(velocity, (1,), GRID, "rk4")
-    fill_store(store, sampler, origins, steps, backwards=backwards, batch_size=600)
+
+    def ends(start, stop):
+        return origins(start, stop), None
+
+    fill_store(store, sampler, ends, steps, backwards=backwards, batch_size=600)
     return store
 
 
@@ -54,7 +58,20 @@ def test_batches_pair_both_stores_at_one_time_and_cover_an_epoch(tmp_path):
     stores = [MarginalStore(tmp_path / str(paths), (2, paths, 2)) for paths in (5, 7)]
     for store in stores:
         store.append(np.stack(np.indices((2, store.paths), np.float32), axis=-1))
-    t, backward, forward = MarginalBatches(stores, np.array([0.5, 1.0]), seed=0)(0, 10)
+    sides = [
+        Marginals(s, np.array([0.5, 1]), np.arange(2), classes=np.arange(s.paths)) for s in stores
+    ]
+    t, backward, forward, *classes = MarginalBatches(sides, seed=0)(0, 10)
+    np.testing.assert_array_equal(classes, [backward[:, 1], forward[:, 1]])
     np.testing.assert_array_equal([backward[:, 0], forward[:, 0]], [2 * t - 1] * 2)
     assert len(np.unique(backward, axis=0)) == 10
     assert set(forward[:, 1]) == set(range(7))
+
+
+def test_interpolated_marginals_lie_on_the_line_between_the_ends(tmp_path):
+    store = fill(tmp_path, lambda a, b: NOISE[a:b], (0, 4, 10), False)
+    paths = np.arange(len(NOISE))
+    marginals = Marginals(store, GRID, np.array([0, 2]), interpolated=True)
+    t = GRID[paths % 11, None]
+    expected = (1 - t) * NOISE + t * gaussian_path(1, NOISE)
+    np.testing.assert_allclose(marginals.read(paths % 11, paths), expected, atol=2e-4)

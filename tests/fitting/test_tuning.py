@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from mmjax import Sampler
-from mmjax.fitting.trials import Entry, Trials, with_plan
+from mmjax.fitting.searches import SEARCHES, Search
+from mmjax.fitting.trials import Entry, Trials, read_trials, with_plan
 from mmjax.fitting.tuning import tune
 from tests.helpers import Counted
 
@@ -74,3 +75,24 @@ def test_scores_are_kept_for_a_resumed_search_and_divergence_is_just_a_bad_one(t
     assert np.isfinite(scores).tolist() == [True, False]
     assert [trials(tmp_path, corrector).score(plan) for plan in plans] == scores
     assert len(corrector.times) == calls
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("alone", {"at1": [1], "at3": [3]}),
+        ("cumulative", {"to1": [1], "to3": [1, 3]}),
+        ("repeated", {"1at3": [3], "2at3": [3, 3]}),
+        ("whole", {"whole1": [1], "whole3": [3]}),
+    ],
+)
+def test_each_study_corrects_the_times_that_it_is_about(tmp_path, name, steps):
+    best_at_the_end = trials(tmp_path, lambda t, x: 2 * t - 1 + 0 * x)
+    found = SEARCHES[name](Search(best_at_the_end, "h", [1, 3], most=2))
+    assert {end: [entry.step for entry in plan] for end, plan in found} == steps
+
+
+def test_the_grid_search_finds_the_nearest_point_of_the_papers_grid(tmp_path):
+    shifts = trials(tmp_path, lambda t, x: 1 + 0 * x, target=float(STILL(KEY, 1000).mean()) + 1.34)
+    assert dict(SEARCHES["grid"](Search(shifts, "h", [3]))) == {"grid": (Entry("h", 3, 1.35),)}
+    assert len(read_trials(shifts.path)) == 41

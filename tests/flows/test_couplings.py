@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmjax.flows.couplings import COUPLINGS, coupled_noise, exact, sinkhorn
+from mmjax.flows.couplings import COUPLINGS, couple, exact, sinkhorn
 from mmjax.flows.loss import flow_matching_loss
 from tests.helpers import MEAN, STD, gaussian_velocity
 
@@ -66,11 +66,22 @@ def test_sinkhorn_with_a_tiny_epsilon_gives_the_exact_matching(rng):
 def test_only_the_noise_moves_so_each_example_keeps_its_conditions(rng, name):
     data = 5 + clouds(2, 256, 1)[0]
     data.flags.writeable = False
-    noise = coupled_noise(rng, data, COUPLINGS[name])
+    noise = couple(rng, rng.normal(size=data.shape), data, coupling=name)
     assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.2)
     # On a line, optimal transport pairs by rank.
     correlation = np.corrcoef(noise[:, 0], data[:, 0])[0, 1]
     assert correlation == pytest.approx(0 if name == "independent" else 1, abs=0.15)
+
+
+def test_the_noise_paired_with_each_class_is_still_standard_normal(rng):
+    noise, data = clouds(4, 512, 1)
+    labels = np.arange(512) % 2
+    data += np.where(labels, 5, -5)[:, None]
+    assert couple(rng, noise, data)[labels == 1].mean() > 0.7
+    paired = couple(rng, noise, data, labels)
+    for rows in (labels == 0, labels == 1):
+        assert (paired[rows].mean(), paired[rows].std()) == pytest.approx((0, 1), abs=0.15)
+        assert np.corrcoef(paired[rows, 0], data[rows, 0])[0, 1] > 0.98
 
 
 def test_the_true_velocity_has_the_closed_form_loss():
@@ -79,4 +90,4 @@ def test_the_true_velocity_has_the_closed_form_loss():
         lambda t, x: gaussian_velocity(t[:, None], x), KEY, noise, MEAN + STD * data
     )
     # Var(x1 - x0 | x_t) = STD² / ((1 - t)² + t²·STD²), whose integral is STD·π/2.
-    assert loss["flow_matching"] == pytest.approx(STD * np.pi / 2, rel=0.02)
+    assert loss == pytest.approx(STD * np.pi / 2, rel=0.02)

@@ -73,7 +73,6 @@ def test_other_architectures_load_once_their_heads_are_given(tmp_path, options, 
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("class_cond", "class_cond"),
         ("use_scale_shift_norm", "use_scale_shift_norm"),
         ("resblock_updown", "resblock_updown"),
         ("learn_sigma", "tensor out.2"),
@@ -83,6 +82,17 @@ def test_an_unsupported_option_is_named(tmp_path, option, message):
     torch.save(unet(**SMALL, **{option: True}).state_dict(), tmp_path / "a.pt")
     with pytest.raises(UserError, match=message):
         mmjax.load_flow(tmp_path / "a.pt", heads=1)
+
+
+def test_a_class_conditional_checkpoint_takes_its_classes(tmp_path):
+    model = unet(**SMALL, class_cond=True, num_classes=10)
+    torch.save(model.state_dict(), tmp_path / "a.pt")
+    velocity, classes = mmjax.load_flow(tmp_path / "a.pt", heads=1), np.array([9, 0])
+    assert_same(
+        lambda t, x: velocity(t, x, classes),
+        lambda t, x: model(t, x, torch.tensor(classes)),
+        (28, 28, 1),
+    )
 
 
 def test_neither_heads_nor_the_other_weights_are_guessed(tmp_path):

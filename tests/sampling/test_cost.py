@@ -37,7 +37,9 @@ def test_a_convolution_and_its_transpose_cost_the_same(stride):
 
 
 def test_presets_correct_the_times_that_the_paper_reports():
-    assert {name: sorted(preset.entries) for name, preset in PRESETS.items()} == {
+    assert {
+        name: sorted(preset.entries) for name, preset in PRESETS.items() if not preset.parallel
+    } == {
         "cifar10_score_1": [10],
         "cifar10_score_3": [0, 5, 10],
         "cifar10_score_11": list(range(11)),
@@ -49,3 +51,12 @@ def test_presets_correct_the_times_that_the_paper_reports():
         "imagenet64_score_2": [0, 5],
         "imagenet64_score_6": list(range(6)),
     }
+
+
+def test_parallel_presets_take_table_4s_times_and_the_values_in_order():
+    entries = {name: preset.entries for name, preset in PRESETS.items() if preset.parallel}
+    assert all(len(found) == int(name.split("_")[-1]) for name, found in entries.items())
+    assert entries["cifar10_score_parallel_3"] == {0: (0.35, 0.03), 5: (0.45, 0.05), 9: (2, 0)}
+    assert entries["cifar10_score_parallel_10"][4] == (0.35, 0.05)
+    assert entries["cifar10_classifier_parallel_1"] == {7: (1, 0.05)}
+    assert entries["cifar10_classifier_parallel_3"] == {7: (1, 0.05), 8: (0.4, 0), 9: (0.02, 0)}

@@ -234,3 +234,24 @@ def test_a_traced_beta_without_a_key_is_not_ignored():
 def test_raw_pixels_are_refused():
     with pytest.raises(UserError, match=r"127\.5"):
         mmjax.backward_marginals(growth, np.zeros((2, 4), np.uint8), steps=1)
+
+
+def test_a_parallel_step_and_its_corrections_all_read_the_same_point():
+    options = {"steps": 2, "solver": "euler", "parallel": True}
+    more = [Correction(1, growth, 0.25)]
+    x = mmjax.sample(
+        growth, X0, corrector=wave, schedule=Schedule([2, 3]), corrections=more, **options
+    )
+    half = 1.5 * X0 + 2 * wave(0, X0)
+    np.testing.assert_allclose(x, 1.75 * half + 3 * wave(0.5, half), rtol=1e-5)
+    with pytest.raises(UserError, match="needs 2 entries, not 3"):
+        mmjax.sample(growth, X0, corrector=wave, schedule=Schedule([1, 1, 1]), **options)
+    with pytest.raises(UserError, match="outside 0 to 1"):
+        mmjax.sample(growth, X0, corrections=[Correction(2, wave, 1.0)], **options)
+
+
+def test_parallel_noise_enters_only_the_corrector():
+    schedule, zeros = Schedule([3], [0.5]), np.zeros((9_999, 1), np.float32)
+    options = {"steps": 1, "corrector": growth, "schedule": schedule, "key": KEY}
+    x = mmjax.sample(growth, zeros, **options, parallel=True)
+    assert x.std() == pytest.approx(1.5, rel=0.03)

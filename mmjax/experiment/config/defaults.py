@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-NETWORKS = ("flow", "score", "classifier")
+NETWORKS = ("flow", "score", "classifier", "guidance", "flow_corrector")
 
 
 def default_config() -> ConfigDict:
@@ -23,21 +23,24 @@ def default_config() -> ConfigDict:
             "validation_fraction": 0.15,
         },
         "flow": _network(depth=4)
-        | {"pretrained": "", "coupling": "exact", "sinkhorn_epsilon": 0.01},
+        | {
+            "pretrained": "",
+            "coupling": "exact",
+            "sinkhorn_epsilon": 0.01,
+            "path": "linear",
+            "path_sigma": 0.0,
+            "source": "",
+            "conditional": False,
+            "label_dropout": 0.1,
+        },
         "pretrained": {"ema": True, "heads": 0, "head_channels": 0},
-        "sampler": {"solver": "midpoint", "steps": 4},
-        "marginals": {"backward_count": 0, "forward_count": 0},
+        "sampler": {"solver": "midpoint", "steps": 4, "guidance_scale": 1.0},
+        "marginals": {"backward_count": 0, "forward_count": 0, "interpolate": False},
         "correctors": ("score", "classifier"),
         "score": _network(depth=2) | {"at_steps": (), "sigma": 0.05},
-        "classifier": _network(depth=2)
-        | {
-            "at_steps": (),
-            "sigma": 0.01,
-            "pgd_radius": 0.01,
-            "pgd_steps": 2,
-            "input_noise": 0.0,
-            "clip_final": False,
-        },
+        "classifier": _robust_classifier(),
+        "guidance": _robust_classifier() | {"input_noise": 0.6},
+        "flow_corrector": _network(depth=2) | {"at_steps": (-1,), "steps": 3},
         "sliced": {"at_steps": (-1,), "directions": 2_000, "windows": (7, 4, 2, 1), "knots": 16},
         "swf": {
             "task": "unconditional",
@@ -51,11 +54,15 @@ def default_config() -> ConfigDict:
         },
         "schedule": {
             "presets": (),
+            "search": "greedy",
+            "grid_stride": 1,
+            "parallel": False,
             "max_corrections": 3,
             "betas": (0.03, 0.1),
             "negative_alphas": False,
             "count": 5_000,
             "metric": "fd",
+            "features": "",
         },
         "evaluation": {
             "count": 10_000,
@@ -67,8 +74,22 @@ def default_config() -> ConfigDict:
             "every_step_count": True,
             "plain_budgets": (),
         },
+        "diagnosis": {"count": 500},
+        "studies": (),
     }
     return ConfigDict(settings).lock()
+
+
+def _robust_classifier() -> dict[str, Any]:
+    return _network(depth=2) | {
+        "at_steps": (),
+        "sigma": 0.01,
+        "pgd_radius": 0.01,
+        "pgd_steps": 2,
+        "input_noise": 0.0,
+        "clip_final": False,
+        "without": (),
+    }
 
 
 def _network(depth: int) -> dict[str, Any]:
@@ -104,7 +125,10 @@ def shrink(config: ConfigDict) -> None:
         section.update(train_steps=40, batch_size=16, learning_rate=2e-3, warmup_steps=5)
         section.net.update(width=16, depth=1, multipliers=(1,), head_channels=16, groups=4, fold=4)
         section.net.attention_levels = ()
-    config.classifier.pgd_steps = min(config.classifier.pgd_steps, 1)
+    for section in (config.classifier, config.guidance):
+        section.pgd_steps = min(section.pgd_steps, 1)
+    config.diagnosis.count = min(config.diagnosis.count, 32)
+    config.studies, config.schedule.grid_stride = config.studies[:1], 10
     config.sliced.directions = min(config.sliced.directions, 500)
     config.swf.update(examples=500, particles=500, directions=5_000)
     config.marginals.update(backward_count=128, forward_count=128)

@@ -52,6 +52,8 @@ def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
         sample_groups=list((_sliced_groups if sliced else _sample_groups)(results, workdir, real)),
         neighbours=[_neighbours(results, workdir, train)] if real.ndim == 4 else [],
         curves=[] if sliced else list(_curves(results, workdir)),
+        diagnosis=_diagnosis(results, workdir) if "diagnosis" in results else None,
+        studies=[_study(results, study) for study in results.get("studies", {}).values()],
         config=json.dumps(results["config"], indent=2, ensure_ascii=False),
     )
 
@@ -113,7 +115,8 @@ def _neighbours(results: dict[str, Any], workdir: Path, train: Subset) -> _Panel
 
 
 def _curves(results: dict[str, Any], workdir: Path) -> Iterator[_Panel]:
-    yield _panel("Quality against cost", plots.quality_against_cost(results))
+    yield _panel("Quality against cost", plots.quality(results, "cost"))
+    yield _panel("Quality against NFE", plots.quality(results, "nfe"))
     for name, folder in results["networks"].items():
         if history := read_history(workdir / "stages" / folder):
             yield _panel(f"Training the {name}", plots.training_curves(history))
@@ -122,6 +125,34 @@ def _curves(results: dict[str, Any], workdir: Path) -> Iterator[_Panel]:
         for name in results["config"]["correctors"]:
             plot = plots.single_corrections(trials, name, results["tuning"]["metric"])
             yield _panel(f"Tuning one {name} correction", plot)
+
+
+def _diagnosis(results: dict[str, Any], workdir: Path) -> dict[str, Any]:
+    found, curves, strips = results["diagnosis"], [], []
+    arrays = read_tensors(workdir / found["diagnosis"])[0]
+    arrays |= read_tensors(workdir / found["changes"])[0]
+    if "distances" in found:
+        curves.append(_panel("Distance between the marginals", plots.marginal_distances(found)))
+    if "changes" in arrays:
+        caption = f"What corrections change, in {results['protocol']['features']} features"
+        curves.append(_panel(caption, plots.feature_changes(arrays["changes"])))
+    if "bounds" in found:
+        caption = "The paper's bounds, with the largest Jacobian norm that was seen as L"
+        curves.append(_panel(caption, plots.bounds(found["times"], found["bounds"])))
+    flat = tuple(results["units"]["shape"]) == (2,)
+    captions = {
+        "marginals": "Samples" if flat else "t-SNE of samples",
+        "features": "t-SNE of the classifier corrector's features",
+    }
+    for name in (name for name in captions if name in arrays):
+        caption = f"{captions[name]}: forward marginals in red, and backward ones in blue"
+        strips.append(_panel(caption, plots.marginals(arrays[name])))
+    return {"round_trip": found["round_trip"], "curves": curves, "strips": strips}
+
+
+def _study(results: dict[str, Any], study: dict[str, Any]) -> dict[str, Any]:
+    plot = _panel("Dotted: the uncorrected sampler", plots.study(study["points"], study["axis"]))
+    return {"title": study["title"], "columns": table.study_columns(results, study), "plot": plot}
 
 
 def _panel(caption: str, content: Figure | Examples) -> _Panel:

@@ -1,6 +1,7 @@
 """The report's curves and scatter plots."""
 
 from collections.abc import Mapping
+from itertools import groupby, zip_longest
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,20 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
+from mmjax.experiment.report.table import study_rows
 from mmjax.fitting.trials import Plan
 
+_ALONG = {"cost": "cost (flow evaluations)", "nfe": "NFE", "step": "last corrected step"}
 
-def quality_against_cost(results: dict[str, Any]) -> Figure:
-    figure, axes = _axes("cost (flow evaluations)", "Fréchet distance")
+
+def quality(results: dict[str, Any], along: str) -> Figure:
+    figure, axes = _axes(_ALONG[along], "Fréchet distance")
     series: dict[str, list[tuple[float, float]]] = {}
     for row in results["rows"]:
         name = f"+ {row['corrector']}" if row["corrector"] else row["solver"]
-        series.setdefault(name, []).append((row["cost"], row["metrics"]["fd"]))
+        series.setdefault(name, []).append((row[along], row["metrics"]["fd"]))
     for name, points in series.items():
         style = {"marker": "*", "markersize": 11} if name[0] == "+" else {"marker": "."}
         axes.plot(*zip(*sorted(points), strict=True), label=name, linewidth=1, **style)
@@ -26,6 +30,65 @@ def quality_against_cost(results: dict[str, Any]) -> Figure:
     axes.loglog()
     _plain_log_ticks(axes.xaxis, axes.yaxis)
     axes.legend(fontsize="small", ncols=2)
+    return figure
+
+
+def study(points: Mapping[str, dict[str, Any]], along: str) -> Figure:
+    """Plots a line for each setting and corrector."""
+    figure, axes = _axes(_ALONG[along], "Fréchet distance")
+    for label, point in points.items():
+        for corrector, rows in groupby(study_rows(point), lambda row: row["corrector"]):
+            line = sorted((_place(row, along), row["metrics"]["fd"]) for row in rows)
+            name = f"{label}, {corrector or 'no correction'}" if len(points) > 1 else corrector
+            axes.plot(*zip(*line, strict=True), ".-", label=name or label)
+    for fd in {point["rows"][0]["metrics"]["fd"] for point in points.values()}:
+        axes.axhline(fd, color="black", linestyle=":")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(fontsize="x-small")
+    return figure
+
+
+def _place(row: dict[str, Any], along: str) -> int:
+    return row.get(along, max((entry["step"] for entry in row["corrections"]), default=0))
+
+
+def marginal_distances(diagnosis: dict[str, Any]) -> Figure:
+    figure, axes = _axes("t", "sliced W2 distance")
+    axes.plot(diagnosis["times"], diagnosis["distances"], ".-", label="forward to backward")
+    axes.plot(diagnosis["times"], diagnosis["chance"], "k:", label="by chance")
+    axes.set_ylim(bottom=0)
+    axes.legend(fontsize="small")
+    return figure
+
+
+def bounds(times: list[float], found: dict[str, Any]) -> Figure:
+    figure, axes = _axes("t", "W2 distance on arrival")
+    axes.semilogy(times, found["plain"], "C0.-", label="exact, uncorrected")
+    axes.plot(times, found["lemma"], "C0--", label=f"Lemma 3.3, L = {found['lipschitz']:.3g}")
+    axes.plot(times, found["corrected"], "C1.-", label=f"exact, {found['row']}")
+    axes.plot(times, found["additive"], "C1--", label="Theorem 3.4, additive")
+    axes.plot(times, found["multiplicative"], "C1:", label="Theorem 3.4, multiplicative")
+    axes.legend(fontsize="small")
+    return figure
+
+
+def feature_changes(changes: Mapping[str, Float[np.ndarray, " count"]]) -> Figure:
+    figure, axes = _axes("distance that a sample's features move", "samples (%)")
+    edges = np.histogram_bin_edges(np.concatenate(list(changes.values())), 30)
+    for name, moves in changes.items():
+        axes.stairs(100 * np.histogram(moves, edges)[0] / len(moves), edges, label=name)
+    axes.legend(fontsize="x-small")
+    return figure
+
+
+def marginals(planes: Mapping[str, Float[np.ndarray, "2 points 2"]]) -> Figure:
+    """Plots forward samples in red and backward ones in blue, a panel for each time."""
+    figure = Figure(figsize=(12, 2.2), layout="constrained")
+    panels = figure.subplots(1, 6)
+    for axes, time in zip_longest(panels, sorted(planes, key=float)):
+        axes.set(xticks=[], yticks=[], title=f"t = {time}", visible=time is not None)
+        for points, colour in zip(planes.get(time, ()), ("C3", "C0"), strict=False):
+            axes.plot(*points.T, ".", color=colour, markersize=2.5, alpha=0.7)
     return figure
 
 

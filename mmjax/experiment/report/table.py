@@ -30,6 +30,29 @@ def headline(results: dict[str, Any]) -> list[dict[str, Any]]:
 
 def columns(results: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, list[str]]:
     """Returns each column that has any cells: one for real data, then one for each of `rows`."""
+    return _as_columns(_lines(results, rows))
+
+
+def study_rows(point: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns a study's corrected rows, or where it has no correctors its plain ones."""
+    plain = point["rows"] if len(point["networks"]) == 1 else point["rows"][:1]
+    return [row for row in point["rows"] if row["corrector"]] or plain
+
+
+def study_columns(results: dict[str, Any], study: dict[str, Any]) -> dict[str, list[str]]:
+    lines, shown = [], []
+    for label, point in study["points"].items():
+        real, *others = _lines(results | point, study_rows(point))
+        lines += [{"Setting": label} | line for line in [real] * (real not in shown) + others]
+        shown.append(real)
+    return _as_columns(lines)
+
+
+def _as_columns(lines: list[dict[str, str]]) -> dict[str, list[str]]:
+    return {name: [line.get(name, "") for line in lines] for name in max(lines, key=len)}
+
+
+def _lines(results: dict[str, Any], rows: list[dict[str, Any]]) -> list[dict[str, str]]:
     fd, real = distance_name(results), results["real"]
     fds = {row["name"]: row["metrics"]["fd"] for row in results["rows"]}
     lines = []
@@ -44,16 +67,17 @@ def columns(results: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, li
             change = f"{fds[row['name']] / fds[rival] - 1:+.1%}"
             line |= {"Best plain": rival, f"Its {fd}": _figure(fds[rival]), "Change": change}
         lines.append(line)
-    names = max(lines, key=len)
     lines.insert(0, {"Sampler": f"real data ({real['count']:,})"} | _metrics(real["metrics"], fd))
     if fd == "FID" and "fid" not in real["metrics"]:
         lines[0][fd] += " (too few for FID)"
-    return {name: [line.get(name, "") for line in lines] for name in names}
+    return lines
 
 
 def notes(results: dict[str, Any]) -> list[str]:
     unhelpful = results["tuning"]["unhelpful"] if results["tuning"] else []
+    warning = results.get("diagnosis", {}).get("warning")
     return [
+        *([warning] if warning else []),
         *(f"Tuning found no {name} correction that helps, so it has no row." for name in unhelpful),
         *(f"{name} diverged, so it has no row." for name in results["diverged"]),
         f"generate uses {results['chosen']}.",
@@ -61,9 +85,14 @@ def notes(results: dict[str, Any]) -> list[str]:
 
 
 def as_text(results: dict[str, Any]) -> str:
-    shown = {k: v for k, v in columns(results, headline(results)).items() if k not in _PAGE_ONLY}
-    table = tabulate(shown, "keys", "github", disable_numparse=True)
-    return "\n".join([table, "", f"Features: {results['protocol']['features']}.", *notes(results)])
+    def text(columns: dict[str, list[str]]) -> str:
+        shown = {name: cells for name, cells in columns.items() if name not in _PAGE_ONLY}
+        return tabulate(shown, "keys", "github", disable_numparse=True)
+
+    studies = results.get("studies", {}).values()
+    parts = [f"{study['title']}\n\n{text(study_columns(results, study))}\n" for study in studies]
+    parts += [text(columns(results, headline(results))), ""]
+    return "\n".join([*parts, f"Features: {results['protocol']['features']}.", *notes(results)])
 
 
 def _metrics(metrics: dict[str, float], fd: str) -> dict[str, str]:

@@ -1,0 +1,112 @@
+"""`generate`: a finished run's samples, as files."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from mmjax.data.dataset import Examples
+from mmjax.errors import UserError, look_up
+from mmjax.experiment.saved import SavedRun, open_run, read_examples
+from mmjax.fields import Batch
+from mmjax.fitting.bulk import even_batch_size, map_batches
+from mmjax.fitting.progress import progress_bar
+from mmjax.randomness import sample_keys
+from mmjax.sampling.sampler import Sampler
+from mmjax.storage.samples import write_csv, write_npz, write_pngs
+
+
+def generate(
+    workdir: str | Path,
+    out: str | Path,
+    *,
+    count: int | None = None,
+    seed: int = 0,
+    row: str | None = None,
+    batch_size: int | None = None,
+    overwrite: bool = False,
+    label: object = None,
+    images: str | Path | None = None,
+    source: str | Path | None = None,
+) -> int:
+    """Writes samples in the data's units to a .npz, a .csv, or a folder of PNG images.
+
+    A run that knows classes takes a `label`. A sliced flow that inpaints needs `images`, a data
+    source, and fills in all or `count` of them. A flow from a data set carries all or `count` of
+    its held-out points, or in their order those of `source`. Other runs draw 1,000 by default.
+    Returns how many were written.
+    """
+    out = Path(out).expanduser()
+    write = {".npz": write_npz, ".csv": write_csv, "": write_pngs}.get(
+        "" if out.is_dir() else out.suffix.lower()
+    )
+    if write is None:
+        raise UserError(f"Cannot write {out}. Give a .npz, a .csv, or a folder for PNG images.")
+    if any(n is not None and n < 1 for n in (count, batch_size)) or not 0 <= seed < 2**32:
+        raise UserError("count and batch size must be 1 or more, and seed from 0 to 2**32 - 1.")
+    if out.is_dir() and any(out.iterdir()):
+        raise UserError(f"The folder {out} is not empty. Give a new one.")
+    if out.is_file() and not overwrite:
+        raise UserError(f"{out} exists. Give another path, or pass --overwrite.")
+    run = open_run(Path(workdir).expanduser(), row)
+    if write is write_pngs and not run.units.images:
+        raise UserError("This run makes rows of numbers, not images. Give a .npz or a .csv.")
+    if (images is None) == (run.config.method == "swf" and run.config.swf.task == "inpainting"):
+        raise UserError("Give --images to a run that inpaints, and to no other.")
+    if source is not None and not run.config.flow.source:
+        raise UserError("--source is for a flow that starts from a data set.")
+    named = source if images is None else images
+    given = None if named is None else read_examples(named, run).examples[:count]
+    count = _count(run, count) if given is None else len(given)
+    draw = _drawer(run, jax.random.key(seed), label, given)
+
+    def examples() -> Iterator[Examples]:
+        size = even_batch_size(count, batch_size or run.config.batch_size)
+        with progress_bar(run.name, "samples", count) as bar:
+            for batch in map_batches(draw, np.arange(count), batch_size=size):
+                bar.update(len(batch))
+                yield run.units.decode(batch)
+
+    write(out, examples(), count)
+    return count
+
+
+def _count(run: SavedRun, count: int | None) -> int:
+    points = run.model.origin.points if isinstance(run.model, Sampler) else None
+    if points is None:
+        return count or 1_000
+    if count and count > len(points):
+        raise UserError(
+            f"This run holds {len(points):,} points to start from, and more samples would repeat "
+            "them. Lower --count, or give others with --source."
+        )
+    return count or len(points)
+
+
+def _drawer(
+    run: SavedRun, key: PRNGKeyArray, label: object, given: Examples | None
+) -> Callable[[jax.Array], Batch]:
+    """Returns the function from samples' numbers to those samples."""
+    model = run.model
+    known = run.classes.labels if run.classes else []
+    labels = known if isinstance(model, Sampler) else model.space.labels
+    number = None
+    if label is not None:
+        if not labels:
+            raise UserError(f"The sampler {run.name} knows no classes, so it takes no --label.")
+        number = look_up({str(each): n for n, each in enumerate(labels)}, str(label), "label")
+
+    def draw(indices: jax.Array) -> Batch:
+        keys = sample_keys(key, indices)
+        x = None if given is None else run.units.encode(given[np.asarray(indices)])
+        if isinstance(model, Sampler):
+            cond = None if number is None else np.full(len(indices), number, np.int32)
+            return model.draw(key, indices, cond) if x is None else model.from_noise(x, keys)
+        asked = None if number is None else labels[number]
+        if x is None:
+            return model.sample(keys, len(keys), labels=asked)
+        return model.inpaint(keys, x, labels=asked)
+
+    return draw

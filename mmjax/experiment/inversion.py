@@ -1,0 +1,87 @@
+"""Given examples, pulled back through the flow of a finished run."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from mmjax.data.dataset import Subset
+from mmjax.errors import UserError, look_up
+from mmjax.experiment.saved import open_run, read_examples
+from mmjax.fields import Batch, Classes
+from mmjax.fitting.bulk import even_batch_size, map_batches
+from mmjax.fitting.progress import progress_bar
+from mmjax.flows.likelihood import TRACES, log_likelihood
+from mmjax.flows.marginals import invert
+from mmjax.randomness import sample_keys
+from mmjax.sampling.sampler import Sampler, sample
+from mmjax.storage.files import atomic_write
+
+
+def invert_data(
+    workdir: str | Path,
+    data: str | Path,
+    out: str | Path,
+    *,
+    split: str | None = None,
+    solver: str = "dopri5",
+    steps: int = 20,
+    trace: str | None = None,
+    batch_size: int | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Writes a .npz of each example's `latents`, and its `reconstructions` from them.
+
+    With a `trace`, "exact" or "hutchinson", it adds `nats`: the log-density in the data's own
+    units, of images with their grey levels dequantised. Returns the means over the examples.
+    """
+    out = Path(out).expanduser()
+    if out.suffix.lower() != ".npz" or (out.exists() and not overwrite):
+        raise UserError(f"Cannot write {out}. Give a new .npz file, or pass --overwrite.")
+    if batch_size is not None and batch_size < 1:
+        raise UserError("The batch size must be 1 or more.")
+    run = open_run(Path(workdir).expanduser(), first_row=True)
+    if not isinstance(run.model, Sampler):
+        raise UserError("A sliced flow has no velocity, and can't be inverted.")
+    if trace is not None:
+        look_up(dict.fromkeys(TRACES), trace, "trace")
+        if run.config.flow.source or not all(run.units.scale):
+            raise UserError(
+                "A flow has no density if it starts from data, or a column is constant."
+            )
+    dataset, units, velocity = read_examples(data, run, split), run.units, run.model.velocity
+    classes = run.classes and run.classes.numbers(Subset.whole(dataset))
+    x = units.encode(dataset.examples)
+    grid: dict[str, Any] = {"solver": solver, "steps": steps}
+    if trace and units.images:
+        x += np.random.RandomState(0).uniform(-0.5, 0.5, x.shape) / units.scale
+
+    def solve(x: Batch, cond: Classes | None, indices: jax.Array) -> dict[str, jax.Array]:
+        found = {}
+        if trace:
+            keys = sample_keys(jax.random.key(0), indices)
+            found["nats"], x0 = log_likelihood(
+                velocity, x, **grid, trace=trace, key=keys, cond=cond
+            )
+        else:
+            x0 = invert(velocity, x, **grid, cond=cond)
+        return found | {"latents": x0, "reconstructions": sample(velocity, x0, **grid, cond=cond)}
+
+    size, parts = even_batch_size(len(x), batch_size or run.config.batch_size), []
+    with progress_bar("inverting", "examples", len(x)) as bar:
+        for part in map_batches(solve, x, classes, np.arange(len(x)), batch_size=size):
+            parts.append(part)
+            bar.update(len(part["latents"]))
+    arrays = jax.tree.map(lambda *batches: np.concatenate(batches), *parts)
+    missed = np.sqrt(np.mean((arrays["reconstructions"] - x) ** 2))
+    means = {"count": len(x), "round_trip_rms": float(missed)}
+    arrays["reconstructions"] = units.decode(arrays["reconstructions"])
+    if trace:
+        arrays["nats"] -= np.log(np.broadcast_to(units.scale, units.shape)).sum()
+        means["nats"] = float(arrays["nats"].mean())
+        if units.images:
+            means["bits_per_dim"] = -means["nats"] / (x[0].size * np.log(2))
+    with atomic_write(out) as file:
+        np.savez(file, **arrays)
+    return means

@@ -1,0 +1,86 @@
+"""The density of a flow, by the change of variables along its ODE."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+
+from mmjax.errors import UserError, look_up
+from mmjax.fields import Batch, BatchLike, Field, Time, as_state, bind
+from mmjax.flows.integrate import advance, time_grid
+from mmjax.randomness import normal, one_key_each
+
+TRACES = ("exact", "hutchinson")
+_ROWS_AT_ONCE = 256
+
+
+class Likelihood(NamedTuple):
+    """Each example's log-density in the flow's own space, and the noise that it comes from."""
+
+    nats: Float[Array, " batch"]
+    x0: Batch
+
+    def bits_per_dim(self, bin_width: float = 1.0) -> Float[Array, " batch"]:
+        """The code length of a coordinate that was dequantised: 2 / 255 for images in [-1, 1]."""
+        return -self.nats / (self.x0[0].size * math.log(2)) - math.log2(bin_width)
+
+
+def log_likelihood(
+    velocity: Field,
+    x1: BatchLike,
+    *,
+    steps: int | None = None,
+    times: Float[ArrayLike, " times"] | None = None,
+    solver: str = "rk4",
+    trace: str = "exact",
+    probes: int = 1,
+    key: PRNGKeyArray | None = None,
+    cond: PyTree | None = None,
+) -> Likelihood:
+    """Returns the density at `x1` of standard normal noise that is pushed through the flow.
+
+    The "exact" trace takes a derivative for each dimension. "hutchinson" takes one for each of
+    `probes` random signs, needs `key`, and is unbiased.
+    """
+    look_up(dict.fromkeys(TRACES), trace, "trace")
+    x1, signs = as_state(x1), None
+    if trace == "hutchinson":
+        if key is None or probes < 1:
+            raise UserError("The Hutchinson trace needs key=, and 1 or more probes.")
+        signs = jnp.sign(normal(one_key_each(key, len(x1)), 0, (probes, *x1.shape[1:])))
+        signs = signs.swapaxes(0, 1).astype(x1.dtype)
+    # The divergence's integral is one more column of the state, so that any solver serves.
+    state = jnp.pad(x1.reshape(len(x1), -1), [(0, 0), (0, 1)])
+    field = Partial(_with_divergence, bind(velocity, cond), x1.shape, signs)
+    state = advance(field, state, time_grid(steps, times)[::-1], solver)
+    x0, change = state[:, :-1], state[:, -1]
+    return Likelihood(jax.scipy.stats.norm.logpdf(x0).sum(axis=1) + change, x0.reshape(x1.shape))
+
+
+def _with_divergence(
+    velocity: Field,
+    shape: tuple[int, ...],
+    signs: Float[Array, "probes batch *shape"] | None,
+    t: Time,
+    state: Float[Array, "batch columns"],
+) -> Float[Array, "batch columns"]:
+    # Forward derivatives: on a CPU, a convolution's gradient is many times slower inside a scan.
+    value, derivative = jax.linearize(lambda x: velocity(t, x), state[:, :-1].reshape(shape))
+    count, size = shape[0], math.prod(shape[1:])
+
+    def along(direction: Batch) -> Float[Array, " batch"]:
+        return (direction * derivative(direction)).reshape(count, -1).sum(axis=1)
+
+    def diagonal(index: Array) -> Float[Array, " batch"]:
+        axis = jax.nn.one_hot(index, size, dtype=state.dtype).reshape(shape[1:])
+        return along(jnp.broadcast_to(axis, shape))
+
+    together = max(1, _ROWS_AT_ONCE // count)
+    if signs is None:
+        divergence = jax.lax.map(diagonal, jnp.arange(size), batch_size=together).sum(axis=0)
+    else:
+        divergence = jax.lax.map(along, signs, batch_size=together).mean(axis=0)
+    return jnp.column_stack([value.reshape(count, -1), divergence])
