@@ -8,4 +8,5 @@ from mmjax import load_config
 def get_config() -> ConfigDict:
     config = load_config("moons")
     config.flow.update(source="eight_gaussians", coupling="exact")
+    config.data.standardise = True
     return config

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from mmjax.fields import Field, ignoring_cond
 from mmjax.fitting.trials import Entry, Plan, with_plan
 from mmjax.flows.integrate import time_grid
-from mmjax.flows.solvers import FixedStep, get_solver
+from mmjax.flows.solvers import Adaptive, get_solver
 from mmjax.sampling.origin import Origin
 from mmjax.sampling.sampler import Sampler
 
@@ -21,7 +21,7 @@ class Candidate(NamedTuple):
 
     @property
     def plain_name(self) -> str:
-        whole = self.steps == 1 and not isinstance(get_solver(self.solver), FixedStep)
+        whole = self.steps == 1 and isinstance(get_solver(self.solver), Adaptive)
         return self.solver if whole else f"{self.solver}x{self.steps}"
 
     @classmethod
@@ -46,6 +46,10 @@ class Candidate(NamedTuple):
 def is_conditional(config: ConfigDict, name: str) -> bool:
     """Whether the flow, or the corrector of this `name`, takes a class."""
     return config.flow.conditional or name == "guidance"
+
+
+def has_classes(config: ConfigDict) -> bool:
+    return any(is_conditional(config, name) for name in ("flow", *config.correctors))
 
 
 def given_conditions(
@@ -73,7 +77,7 @@ def plain_rivals(settings: ConfigDict, budgets: list[float]) -> Iterator[Candida
     for solver in dict.fromkeys(settings.solvers):
         method = get_solver(solver)
         counts = {1}
-        if isinstance(method, FixedStep):
+        if not isinstance(method, Adaptive):
             counts = {int(budget // method.calls_per_step) for budget in budgets}
             counts = set(range(max(counts) + 1)) if settings.every_step_count else counts
         yield from (Candidate(solver, steps) for steps in sorted(counts - {0}))

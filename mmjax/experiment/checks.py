@@ -12,12 +12,14 @@ from mmjax.correctors.classifier import ROBUST_TERMS
 from mmjax.data.classes import ClassList
 from mmjax.data.splits import Splits
 from mmjax.errors import UserError, explaining
+from mmjax.experiment.candidates import has_classes
 from mmjax.experiment.config.defaults import NETWORKS
 from mmjax.experiment.config.loading import flatten
 from mmjax.experiment.correctors import CORRECTORS, class_count
 from mmjax.experiment.features import FEATURES, check_size
 from mmjax.experiment.frozen import Frozen, probed_classes
 from mmjax.experiment.marginals import corrected_steps
+from mmjax.experiment.schedules import is_tuned
 from mmjax.experiment.studies import STUDIES
 from mmjax.experiment.swf import TASKS
 from mmjax.fitting.searches import SEARCHES
@@ -53,7 +55,7 @@ _RULES: dict[str, Rule] = {
     "flow.path": _one_of(PATHS),
     "*.without": _one_of(ROBUST_TERMS),
     "studies": _one_of(STUDIES),
-    "schedule.search": _one_of(SEARCHES),
+    "schedule.search": _one_of([*SEARCHES, "whole"]),
     "schedule.features": (lambda value: value in ("", *FEATURES), f"one of {', '.join(FEATURES)}"),
     "schedule.grid_stride": (lambda value: 1 <= value <= 10, "from 1 to 10"),
     "diagnosis.count": (lambda value: value == 0 or 8 <= value <= 5_000, "0, or from 8 to 5,000"),
@@ -126,7 +128,7 @@ def _check_conditions(config: ConfigDict) -> None:
     for name in {"guidance", "flow_corrector"} & set(config.correctors):
         _require(not flow.conditional, f"The corrector {name} is for an unconditional flow.")
     _require(
-        not (flow.source and (flow.conditional or "guidance" in config.correctors)),
+        not (flow.source and has_classes(config)),
         "A flow that starts from flow.source takes no classes. Fit one for each class.",
     )
     _require(
@@ -151,12 +153,12 @@ def check_data(config: ConfigDict, splits: Splits, source: Splits | None) -> Non
         check_size(config.schedule.features, splits.train.example_shape, config.schedule.count)
     if source:
         _check_source(config, splits, source)
-    if config.flow.conditional or "guidance" in config.correctors:
+    if has_classes(config):
         with explaining(f"Cannot use the classes of {config.data.source}"):
             ClassList.of(splits.train).numbers(splits.validation)
     if config.method == "swf":
         _check_task(config, splits)
-    elif config.correctors and config.schedule.max_corrections:
+    elif is_tuned(config):
         _require(
             min(len(splits.validation), len((source or splits).validation)) >= 2,
             "Tuning needs at least 2 validation examples. Raise data.validation_fraction, "
@@ -210,8 +212,11 @@ def check_flow(
 def _check_use(config: ConfigDict, classes: int, frozen: Frozen) -> None:
     """Checks that a pretrained flow is started and conditioned as it was trained to be."""
     name, earlier = config.flow.pretrained, frozen.config
-    if earlier and earlier.flow.source:
-        _require(bool(config.flow.source), f"{name} starts from data, so it needs flow.source.")
+    if earlier:
+        _require(
+            bool(config.flow.source) == bool(earlier.flow.source),
+            f"{name} starts from {earlier.flow.source or 'noise'}. Set flow.source to match.",
+        )
     if isinstance(frozen.flow, OwnFlow):
         return
     known = frozen.flow.net.classes

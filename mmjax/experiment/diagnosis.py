@@ -7,25 +7,23 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from mmjax.experiment.candidates import Candidate, base_candidate
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.correctors import class_count
 from mmjax.experiment.marginals import PathEnds, corrected_steps
 from mmjax.experiment.network_correctors import load_classifier_features
+from mmjax.experiment.report.plots import TIMES_SHOWN
 from mmjax.experiment.workdir import stage
 from mmjax.fitting.bulk import DivergenceError, even_batch_size, map_batches
 from mmjax.fitting.diagnosis import bounds_beside_exact, in_the_plane, marginal_distances
-from mmjax.fitting.marginals import solve_paths
+from mmjax.fitting.marginals import Paths, solve_paths
 from mmjax.storage.samples import read_npz
 from mmjax.storage.tensors import Tensors, read_tensors, write_tensors
 
 Findings: TypeAlias = tuple[Tensors, dict[str, Any]]
-States: TypeAlias = Float[np.ndarray, "times paths *shape"]
 
 _SIDES = ("forward", "backward")
-_MOST_TIMES_SHOWN = 6
 # Of the data's spread. Past this, backward paths end on other things than the data.
 _WORST_ROUND_TRIP = 0.25
 
@@ -77,7 +75,7 @@ class Diagnosis:
         return read_tensors(path)[1] | {kind: path.relative_to(self._run.workdir).as_posix()}
 
     @cached_property
-    def _paths(self) -> list[States] | None:
+    def _paths(self) -> list[Paths] | None:
         """The forward and the backward marginals at every time, unless a solve diverges."""
         steps, size = range(self._base.steps + 1), self._batch_size
         try:
@@ -93,13 +91,18 @@ class Diagnosis:
             return {}, {"round_trip": None}
         (forward, backward), grid = self._paths, np.asarray(self._sampler.grid)
         data, classes = self._ends["backward"]
-        again = map_batches(
-            lambda x, cond: self._sampler.run(x, None, cond=cond),
-            backward[0],
-            classes,
-            batch_size=self._batch_size,
-        )
-        missed = np.mean((np.concatenate(list(again)) - data) ** 2) / np.var(data, axis=0).mean()
+        try:
+            again = solve_paths(
+                self._sampler,
+                (backward[0], classes),
+                [len(grid) - 1],
+                backwards=False,
+                batch_size=self._batch_size,
+            )
+        except DivergenceError:
+            return {}, {"round_trip": None}
+        spread = max(np.var(data, axis=0).mean(), 1e-12)
+        missed = np.mean((again[0].astype(float) - data) ** 2) / spread
         distances, chance = marginal_distances(forward, backward)
         shown = _spread_out(range(len(grid)))
         planes = {f"{grid[n]:.3g}": in_the_plane(forward[n], backward[n]) for n in shown}
@@ -118,26 +121,26 @@ class Diagnosis:
         before = features(rows[0]) if corrected else 0
         moves = {row["name"]: np.linalg.norm(features(row) - before, axis=1) for row in corrected}
         tensors, record = {"changes": moves}, {}
-        if self._paths and "classifier" in correctors:
+        if "classifier" in correctors and self._paths:
             tensors["features"] = self._classifier_planes(correctors["classifier"], self._paths)
-        if self._paths and run.units.shape == (2,) and not run.classes:
+        if run.units.shape == (2,) and not run.classes and self._paths:
             longest = max(rows, key=lambda row: len(row["corrections"]) * ("parallel" not in row))
             sampler = run.sampler(Candidate.of_row(longest), self._flow, self._origin, correctors)
             (forward, backward), key = self._paths, jax.random.key(run.seed("bounds"))
-            found = bounds_beside_exact(sampler, forward, backward, key)
-            record["bounds"] = {"row": longest["name"]} | found
+            if found := bounds_beside_exact(sampler, forward, backward, key):
+                record["bounds"] = {"row": longest["name"]} | found
         return tensors, record
 
-    def _classifier_planes(self, classifier: Trained, paths: list[States]) -> Tensors:
+    def _classifier_planes(self, classifier: Trained, paths: list[Paths]) -> Tensors:
         run, grid = self._run, np.asarray(self._sampler.grid)
         classes = class_count(run.config, "classifier", run.classes)
         network = load_classifier_features(run.config, classes, run.units.shape, classifier.folder)
 
-        def features(step: int, states: States, side: str) -> np.ndarray:
+        def features(step: int, states: Paths, side: str) -> np.ndarray:
             batches = map_batches(
                 lambda x, cond: _apply(network, grid[step], x, cond),
                 states[step],
-                self._ends[side][1],
+                self._ends[side][1] if classes else None,
                 batch_size=self._batch_size,
             )
             return np.concatenate(list(batches))
@@ -154,5 +157,5 @@ def _apply(network: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
 
 
 def _spread_out(steps: Sequence[int]) -> list[int]:
-    places = np.linspace(0, len(steps) - 1, _MOST_TIMES_SHOWN).round().astype(int)
+    places = np.linspace(0, len(steps) - 1, TIMES_SHOWN).round().astype(int)
     return [steps[place] for place in np.unique(places)]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ from mmjax.experiment.schedules import Schedules
 from mmjax.experiment.scoring import Scorer
 from mmjax.experiment.workdir import in_use, stage
 from mmjax.fitting.bulk import DivergenceError, draw_examples, sample_batches
+from mmjax.flows.adapters import calls_in
 from mmjax.storage.files import read_record, write_record
 from mmjax.storage.samples import write_npz
 
@@ -34,7 +36,8 @@ def evaluate(
     base = base_candidate(config)
     names = {c: f"{base.plain_name}+{name}" for name, c in schedules.corrected.items()}
     rows = [bench.row(name, c) for c, name in ({base: base.plain_name} | names).items()]
-    budgets = [*(row["cost"] for row in rows), *settings.plain_budgets]
+    costs = [*(row["cost"] for row in rows), *settings.plain_budgets]
+    budgets = [cost / calls_in(flow.field) for cost in costs]
     diverged = []
     for rival in dict.fromkeys([*plain_rivals(settings, budgets), schedules.chosen]):
         if rival == base or rival.plan:
@@ -103,9 +106,9 @@ class _Bench:
         config, units, count, key = self.run.config, self.run.units, self.starts.samples, self._key
         sampler = self.run.sampler(candidate, self.flow, self.starts.origin, self.correctors)
         # Compile before the clock starts.
-        next(sample_batches(sampler, key, count, config.batch_size))
+        next(sample_batches(draw := partial(sampler.draw, key), count, config.batch_size))
         started = time.perf_counter()
-        write_npz(path, draw_examples(sampler, units, key, count, config.batch_size, name), count)
+        write_npz(path, draw_examples(draw, units, count, config.batch_size, name), count)
         seconds = (time.perf_counter() - started) / count
         calls = sampler.flow_calls
         # The paper counts nothing for a correction that runs beside the flow.

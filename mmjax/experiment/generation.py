@@ -1,6 +1,6 @@
 """`generate`: a finished run's samples, as files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -11,8 +11,7 @@ from mmjax.data.dataset import Examples
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.saved import SavedRun, open_run, read_examples
 from mmjax.fields import Batch
-from mmjax.fitting.bulk import even_batch_size, map_batches
-from mmjax.fitting.progress import progress_bar
+from mmjax.fitting.bulk import draw_examples
 from mmjax.randomness import sample_keys
 from mmjax.sampling.sampler import Sampler
 from mmjax.storage.samples import write_csv, write_npz, write_pngs
@@ -61,15 +60,11 @@ def generate(
     given = None if named is None else read_examples(named, run).examples[:count]
     count = _count(run, count) if given is None else len(given)
     draw = _drawer(run, jax.random.key(seed), label, given)
-
-    def examples() -> Iterator[Examples]:
-        size = even_batch_size(count, batch_size or run.config.batch_size)
-        with progress_bar(run.name, "samples", count) as bar:
-            for batch in map_batches(draw, np.arange(count), batch_size=size):
-                bar.update(len(batch))
-                yield run.units.decode(batch)
-
-    write(out, examples(), count)
+    write(
+        out,
+        draw_examples(draw, run.units, count, batch_size or run.config.batch_size, run.name),
+        count,
+    )
     return count
 
 
@@ -95,7 +90,8 @@ def _drawer(
     number = None
     if label is not None:
         if not labels:
-            raise UserError(f"The sampler {run.name} knows no classes, so it takes no --label.")
+            remedy = " Name a guided one with --row." * ("guidance" in run.config.correctors)
+            raise UserError(f"The row {run.name} knows no classes, so it takes no --label.{remedy}")
         number = look_up({str(each): n for n, each in enumerate(labels)}, str(label), "label")
 
     def draw(indices: jax.Array) -> Batch:

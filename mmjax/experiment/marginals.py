@@ -12,7 +12,7 @@ from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.workdir import earlier_inputs, in_use, stage
 from mmjax.fitting.marginals import Ends, Marginals, fill_store
 from mmjax.flows.integrate import time_grid
-from mmjax.storage.marginal_store import MarginalStore
+from mmjax.storage.marginal_store import MarginalStore, filled_paths
 
 
 def corrected_steps(config: ConfigDict, name: str) -> tuple[int, ...]:
@@ -78,12 +78,13 @@ class PathEnds:
 def _steps_to_store(
     run: Context, side: str, inputs: dict[str, Any], needed: tuple[int, ...]
 ) -> tuple[int, ...]:
-    """Prefers the fewest times that earlier work has of the same paths, if they are enough."""
+    """Prefers the fewest times that earlier work has of the same paths, if it is finished."""
     enough = (
         tuple(earlier["at_steps"])
         for earlier in earlier_inputs(run.workdir, side)
         if earlier == inputs | {"at_steps": earlier["at_steps"]}
         and set(needed) <= set(earlier["at_steps"])
+        and filled_paths(stage(run.workdir, side, earlier, announce=False)) == inputs["count"]
     )
     return min(enough, key=len, default=needed)
 

@@ -17,6 +17,7 @@ from mmjax.data.sources import read_source
 from mmjax.data.splits import Splits, split_source
 from mmjax.data.units import Units
 from mmjax.errors import explaining
+from mmjax.experiment.candidates import has_classes
 from mmjax.experiment.checks import check_config, check_data, check_flow
 from mmjax.experiment.config.loading import complete, load_config
 from mmjax.experiment.context import Context, Trained
@@ -68,8 +69,7 @@ def _prepare(config: ConfigDict, workdir: Path) -> tuple[Context, Frozen | None]
         with explaining(f"The study {name} cannot run"):
             check_config(point)
             check_data(point, splits, source)
-    conditioned = config.flow.conditional or "guidance" in config.correctors
-    classes = ClassList.of(splits.train) if conditioned else None
+    classes = ClassList.of(splits.train) if has_classes(config) else None
     frozen = None
     if config.flow.pretrained:
         frozen = find_flow(config.flow.pretrained, **config.pretrained)

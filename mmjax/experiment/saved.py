@@ -8,7 +8,8 @@ from ml_collections import ConfigDict
 
 from mmjax.data.classes import ClassList
 from mmjax.data.dataset import Dataset
-from mmjax.data.sources import load_data
+from mmjax.data.sources import load_data, read_source
+from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.candidates import Candidate, is_conditional
@@ -76,8 +77,15 @@ def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -
     if run.units.images:
         framing = {"image_size": shape[0] if shape[0] == shape[1] else 0}
         framing |= {"crop": run.config.data.crop}
-    examples, labels = load_data(source, split, **framing)
+    examples, labels = (
+        load_data(source, None, **framing) if split is None else _split(source, split, run, framing)
+    )
     # A folder of grey pictures is read with one channel, even for a flow of three.
     if examples.shape[1:] not in (shape, (*shape[:2], 1)):
         raise UserError(f"This run takes examples of shape {shape}, not {examples.shape[1:]}.")
     return Dataset(np.broadcast_to(examples, (len(examples), *shape)), labels)
+
+
+def _split(source: str | Path, split: str, run: SavedRun, framing: dict[str, int]) -> Dataset:
+    splits = split_source(read_source(source, **framing), run.config.data.validation_fraction)
+    return look_up(splits._asdict(), split, "split").load()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from ml_collections import ConfigDict
 
 from mmjax.experiment.candidates import Candidate, base_candidate, given_conditions, plain_rivals
 from mmjax.experiment.context import Context, Trained
@@ -13,8 +14,9 @@ from mmjax.experiment.judge import ClassJudge, Judge
 from mmjax.experiment.marginals import corrected_steps
 from mmjax.experiment.workdir import stage
 from mmjax.fitting.progress import progress_bar
-from mmjax.fitting.searches import SEARCHES, Search
+from mmjax.fitting.searches import SEARCHES, Found, Search, whole
 from mmjax.fitting.trials import Entry, Trials
+from mmjax.flows.adapters import calls_in
 from mmjax.sampling.presets import PRESETS
 
 
@@ -28,8 +30,11 @@ class Schedules(NamedTuple):
 
 def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Trained]) -> Schedules:
     config, settings, base = run.config, run.config.schedule, base_candidate(run.config)
-    corrected = {name: _preset(base, name) for name in settings.presets}
-    if not (correctors and settings.max_corrections):
+    corrected = {name: _preset(config, name) for name in settings.presets}
+    if settings.search == "whole":
+        for name in correctors:
+            corrected |= _named(config, name, whole(name, _tuned_steps(config, name)))
+    if not is_tuned(config):
         return Schedules(corrected, [base, *corrected.values()][-1], None)
 
     origin, count, start_inputs = run.starts("validation", settings.count)
@@ -70,16 +75,18 @@ def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Train
     options = settings.betas, settings.max_corrections, settings.negative_alphas
     with progress_bar("tuning", "trials") as bar:
         for name in correctors:
-            steps = [n for n in corrected_steps(config, name) if n <= base.steps - tuned.parallel]
+            steps = _tuned_steps(config, name)
             search = Search(trials(tuned), name, steps, *options, settings.grid_stride)
-            found = dict(SEARCHES[settings.search](search))
-            prefix = f"{name}_parallel" if tuned.parallel else name
-            corrected |= {f"{prefix}_{end}": tuned._replace(plan=p) for end, p in found.items()}
+            corrected |= (found := _named(config, name, SEARCHES[settings.search](search)))
             unhelpful += [] if found else [name]
         best = min([base, *corrected.values()], key=score)
         # Another solver may do more with the same work than any correction does.
         budget = cost(best)
-        rivals = [r for r in plain_rivals(config.evaluation, [budget]) if cost(r) <= budget]
+        rivals = [
+            r
+            for r in plain_rivals(config.evaluation, [budget / calls_in(flow.field)])
+            if cost(r) <= budget
+        ]
         chosen = min([best, *rivals], key=score)
     tuning = {
         "trials": trials(tuned).path.relative_to(run.workdir).as_posix(),
@@ -92,7 +99,25 @@ def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Train
     return Schedules(corrected, chosen, tuning)
 
 
-def _preset(base: Candidate, name: str) -> Candidate:
-    preset = PRESETS[name]
+def is_tuned(config: ConfigDict) -> bool:
+    settings = config.schedule
+    return bool(config.correctors and settings.max_corrections and settings.search != "whole")
+
+
+def _tuned_steps(config: ConfigDict, name: str) -> list[int]:
+    last = config.sampler.steps - config.schedule.parallel
+    return [step for step in corrected_steps(config, name) if step <= last]
+
+
+def _named(config: ConfigDict, corrector: str, found: Found) -> dict[str, Candidate]:
+    base, parallel = base_candidate(config), config.schedule.parallel
+    prefix = f"{corrector}_parallel" if parallel else corrector
+    return {f"{prefix}_{end}": base._replace(plan=plan, parallel=parallel) for end, plan in found}
+
+
+def _preset(config: ConfigDict, name: str) -> Candidate:
+    base, preset = base_candidate(config), PRESETS[name]
+    if config.schedule.scale_presets:
+        preset = preset.for_sigma(config.score.sigma)
     plan = tuple(Entry(preset.corrector, n, *preset.entries[n]) for n in sorted(preset.entries))
     return base._replace(plan=plan, parallel=preset.parallel)

@@ -41,7 +41,8 @@ def _only(config: ConfigDict, corrector: str) -> dict[str, Any]:
 
 def _sigma(config: ConfigDict) -> Points:
     sigmas = (float(f"{factor * config.score.sigma:.12g}") for factor in _SIGMA_FACTORS)
-    return {f"sigma {s:g}": _only(config, "score") | {"score.sigma": s} for s in sigmas}
+    only = _only(config, "score") | {"schedule.scale_presets": True}
+    return {f"sigma {sigma:g}": only | {"score.sigma": sigma} for sigma in sigmas}
 
 
 def _classifier_loss(config: ConfigDict) -> Points:
@@ -51,8 +52,8 @@ def _classifier_loss(config: ConfigDict) -> Points:
 
 
 def _parallel(config: ConfigDict) -> Points:
-    published = {PRESETS[name].corrector for name in config.schedule.presets}
-    presets = (name for name, p in PRESETS.items() if p.parallel and p.corrector in published)
+    used = {PRESETS[name][:2] for name in config.schedule.presets}
+    presets = (name for name, each in PRESETS.items() if each.parallel and each[:2] in used)
     return {"parallel": {"schedule.parallel": True, "schedule.presets": tuple(presets)}}
 
 

@@ -56,7 +56,8 @@ def stored_config(workdir: Path) -> ConfigDict:
     """Returns the config of the last run that was started in `workdir`."""
     if not (workdir / CONFIG).is_file():
         raise UserError(f"No run has started in {workdir}. Give --config too.")
-    return complete(read_record(workdir / CONFIG)["config"])
+    # A run that was stored with no diagnosis goes on without one.
+    return complete({"diagnosis": {"count": 0}} | read_record(workdir / CONFIG)["config"])
 
 
 def finished_results(workdir: Path) -> dict[str, Any]:

@@ -1,19 +1,18 @@
 """More samples than fit on the devices at once."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from operator import itemgetter
 
 import jax
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray, PyTree
+from jaxtyping import Float, PyTree
 
 from mmjax.data.dataset import Examples
 from mmjax.data.units import Units
 from mmjax.errors import UserError
+from mmjax.fields import Batch
 from mmjax.fitting.devices import split_over_devices
 from mmjax.fitting.progress import progress_bar
-from mmjax.sampling.sampler import Sampler
 
 
 class DivergenceError(UserError):
@@ -33,13 +32,17 @@ def map_batches(
     for start in range(0, count, size):
         rows = np.minimum(np.arange(start, start + size), count - 1)
         batch = jax.device_put(jax.tree.map(itemgetter(rows), arrays), split_over_devices())
-        result = jax.tree.map(itemgetter(slice(count - start)), jax.device_get(function(*batch)))
-        if not all(np.isfinite(part).all() for part in jax.tree.leaves(result)):
-            raise DivergenceError(
-                "A solve reached NaN or infinite values. Use more steps or smaller corrections, "
-                "or train the flow with a lower learning rate."
-            )
-        yield result
+        result = jax.device_get(function(*batch))
+        yield jax.tree.map(finite, jax.tree.map(itemgetter(slice(count - start)), result))
+
+
+def finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise DivergenceError(
+            "A solve reached NaN or infinite values. Use more steps or smaller corrections, "
+            "or train the flow with a lower learning rate."
+        )
+    return values
 
 
 def even_batch_size(count: int, limit: int) -> int:
@@ -48,21 +51,17 @@ def even_batch_size(count: int, limit: int) -> int:
 
 
 def sample_batches(
-    sampler: Sampler, key: PRNGKeyArray, count: int, batch_size: int
+    draw: Callable[[jax.Array], Batch], count: int, batch_size: int
 ) -> Iterator[Float[np.ndarray, "batch *shape"]]:
-    """Yields the samples of `sampler(key, count)`, batch by batch."""
-    return map_batches(
-        partial(sampler.draw, key),
-        np.arange(count),
-        batch_size=even_batch_size(count, batch_size),
-    )
+    """Yields `count` samples batch by batch. `draw` takes the samples' numbers to the samples."""
+    return map_batches(draw, np.arange(count), batch_size=even_batch_size(count, batch_size))
 
 
 def draw_examples(
-    sampler: Sampler, units: Units, key: PRNGKeyArray, count: int, batch_size: int, name: str
+    draw: Callable[[jax.Array], Batch], units: Units, count: int, batch_size: int, name: str
 ) -> Iterator[Examples]:
-    """Yields samples in the data's own units, and shows progress."""
+    """Yields those samples in the data's own units, and shows progress."""
     with progress_bar(name, "samples", count) as bar:
-        for batch in sample_batches(sampler, key, count, batch_size):
+        for batch in sample_batches(draw, count, batch_size):
             bar.update(len(batch))
             yield units.decode(batch)

@@ -7,6 +7,7 @@ from jaxtyping import Float, PRNGKeyArray
 from threadpoolctl import threadpool_limits
 
 from mmjax.fields import BatchLike, as_state, bind
+from mmjax.fitting.marginals import Paths
 from mmjax.flows.couplings import exact
 from mmjax.metrics.sliced_wasserstein import (
     random_directions,
@@ -17,13 +18,13 @@ from mmjax.randomness import one_key_each
 from mmjax.sampling import bounds
 from mmjax.sampling.sampler import Sampler
 
-States: TypeAlias = Float[np.ndarray, "times paths *shape"]
 Samples: TypeAlias = Float[np.ndarray, "paths *shape"]
 
 _MOST_EMBEDDED = 200
+_LARGEST_LIPSCHITZ = 500
 
 
-def marginal_distances(forward: States, backward: States) -> tuple[list[float], list[float]]:
+def marginal_distances(forward: Paths, backward: Paths) -> tuple[list[float], list[float]]:
     """Returns the sliced W2 distance at each time, and what it is once the sides are shuffled."""
     times, paths = forward.shape[:2]
     pooled = np.concatenate([forward, backward], axis=1).reshape(times, 2 * paths, -1)
@@ -57,22 +58,28 @@ def exact_w2(a: BatchLike, b: BatchLike) -> float:
 
 
 def bounds_beside_exact(
-    sampler: Sampler, forward: States, backward: States, key: PRNGKeyArray
+    sampler: Sampler, forward: Paths, backward: Paths, key: PRNGKeyArray
 ) -> dict[str, float | list[float]]:
     """Returns exact W2 on arrival at each time, with and without corrections, and its bounds.
 
-    The theorem's reductions are those that the sampler's corrections are measured to make.
+    The theorem's reductions are those that the sampler's corrections are measured to make. There
+    are no bounds for a flow with no derivative, or with one so large that they overflow.
     """
     flow, times = bind(sampler.velocity, None), np.asarray(sampler.grid)
     seen = zip(times, np.concatenate([forward, backward], axis=1), strict=True)
-    lipschitz = max(float(bounds.sampled_lipschitz(flow, t, as_state(x))) for t, x in seen)
+    try:
+        lipschitz = np.max([bounds.sampled_lipschitz(flow, t, as_state(x)) for t, x in seen]).item()
+    except (TypeError, ValueError, NotImplementedError):
+        return {}
+    if not lipschitz < _LARGEST_LIPSCHITZ:
+        return {}
 
     x, keys = as_state(forward[0]), one_key_each(key, len(forward[0]))
     arrived, left = [], []
     for step in range(sampler.steps):
         arrived.append(exact_w2(x, backward[step]))
         left.append(exact_w2(sampler.corrected(x, keys, step), backward[step]))
-        x = sampler.run(x, keys, start=step, stop=step + 1)
+        x = sampler.run(as_state(forward[0]), keys, stop=step + 1)
     before, after = np.array(arrived), np.array(left)
     start = arrived[0], lipschitz, times
     return {

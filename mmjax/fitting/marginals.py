@@ -18,12 +18,13 @@ from mmjax.storage.marginal_store import MarginalStore
 
 # Where paths begin, and their conditions if they have any.
 Ends: TypeAlias = tuple[BatchLike, PyTree | None]
+Paths: TypeAlias = Float[np.ndarray, "times paths *shape"]
 Indices: TypeAlias = Int[np.ndarray, " batch"]
 
 
 def solve_paths(
     sampler: Sampler, ends: Ends, steps: Sequence[int], *, backwards: bool, batch_size: int
-) -> Float[np.ndarray, "times paths *shape"]:
+) -> Paths:
     """Returns the states at the grid's `steps`. A solve goes no further than the last of those.
 
     `ends` are the paths' data if `backwards`, and else their noise.

@@ -71,9 +71,10 @@ def _grid(search: Search) -> Found:
         yield "grid", plan
 
 
-def _whole(search: Search) -> Found:
-    for step in search.steps:
-        yield f"whole{step}", (Entry(search.corrector, step, 1.0),)
+def whole(corrector: str, steps: Sequence[int]) -> Found:
+    """The whole displacement at each time, which needs no trials."""
+    for step in steps:
+        yield f"whole{step}", (Entry(corrector, step, 1.0),)
 
 
 SEARCHES: dict[str, Callable[[Search], Found]] = {
@@ -82,5 +83,4 @@ SEARCHES: dict[str, Callable[[Search], Found]] = {
     "cumulative": _cumulative,
     "repeated": _repeated,
     "grid": _grid,
-    "whole": _whole,
 }

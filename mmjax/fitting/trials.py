@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray, PyTree
 
 from mmjax.fields import Batch, Field
-from mmjax.fitting.bulk import DivergenceError, even_batch_size, map_batches
+from mmjax.fitting.bulk import DivergenceError, even_batch_size, finite, map_batches
+from mmjax.flows.solvers import Multistep, get_solver
 from mmjax.randomness import sample_keys
 from mmjax.sampling.sampler import Sampler
 from mmjax.sampling.schedule import Correction
@@ -67,13 +68,13 @@ class Trials:
         self._batch_size = even_batch_size(count, batch_size)
         self.path, self._scores, self._on_trial = path, read_trials(path), on_trial
         self._arrival = lru_cache(maxsize=sampler.steps + 2)(self._solve_to)
+        self._last_move = lru_cache(maxsize=4)(self._move_at_the_end)
 
     def score(self, plan: Plan, changed: int = 0) -> float:
         """Returns the score of `plan`. The solve up to step `changed` is shared between plans."""
         if plan not in self._scores:
             try:
-                x = self._arrival(_before(plan, changed), changed)
-                self._scores[plan] = self._judge(self._run(self._corrected(plan), x, changed))
+                self._scores[plan] = self._judge([self._samples(plan, changed)])
             except DivergenceError:
                 self._scores[plan] = np.inf
             trials = [(p, s if np.isfinite(s) else None) for p, s in self._scores.items()]
@@ -83,32 +84,59 @@ class Trials:
 
     def relative_move(self, plan: Plan, corrector: str, step: int) -> float:
         """Returns how far an alpha of 1 moves the samples that reach `step`, over their spread."""
-        x = self._arrival(_before(plan, step), step)
-        unit = self._corrected((Entry(corrector, step, 1.0),))
-        moves = np.concatenate(list(self._map(partial(unit.corrected, step=step), x))) - x
+        if step == self.sampler.steps:
+            x, moves = self._last_move(plan, corrector)
+        else:
+            x = self._arrival(_before(plan, step), step)
+            moves = self._move(x, corrector, step)
         return float(np.sqrt(np.mean(moves**2) / np.mean(x.var(axis=0))))
+
+    def _samples(self, plan: Plan, changed: int) -> States:
+        """At the last time, another alpha needs no call of the corrector."""
+        last = self.sampler.steps
+        plan = tuple(sorted(plan, key=lambda entry: entry.step == last))
+        if plan and plan[-1].step == last:
+            x, moves = self._last_move(plan[:-1], plan[-1].corrector)
+            with np.errstate(over="ignore"):
+                return finite(x + np.float32(plan[-1].alpha) * moves)
+        if changed == last:
+            return self._arrival(plan, last)
+        start = self._resumable(plan, changed)
+        return self._run(plan, self._arrival(_before(plan, start), start), start)
+
+    def _move_at_the_end(self, plan: Plan, corrector: str) -> tuple[States, States]:
+        x = self._samples(plan, self.sampler.steps)
+        return x, self._move(x, corrector, self.sampler.steps)
+
+    def _move(self, x: States, corrector: str, step: int) -> States:
+        unit = self._corrected((Entry(corrector, step, 1.0),))
+        return self._map(partial(unit.corrected, step=step), x) - x
 
     def _solve_to(self, plan: Plan, step: int) -> States:
         if step == 0:
-            return np.asarray(
-                self.sampler.origin.start(self._key, self._indices, self.sampler.shape).x
-            )
-        x = self._arrival(_before(plan, step - 1), step - 1)
-        return np.concatenate(list(self._run(self._corrected(plan), x, step - 1, step)))
+            start = self.sampler.origin.start(self._key, self._indices, self.sampler.shape)
+            return np.asarray(start.x)
+        earlier = self._resumable(plan, step - 1)
+        return self._run(plan, self._arrival(_before(plan, earlier), earlier), earlier, step)
+
+    def _resumable(self, plan: Plan, step: int) -> int:
+        """A multistep solve can be taken up only where a correction makes it start afresh."""
+        if not isinstance(get_solver(self.sampler.solver), Multistep):
+            return step
+        return max((entry.step for entry in plan if entry.step <= step), default=0)
 
     def _corrected(self, plan: Plan) -> Sampler:
         return with_plan(self.sampler, self._correctors, plan)
 
-    def _run(
-        self, sampler: Sampler, x: States, start: int, stop: int | None = None
-    ) -> Iterable[States]:
-        return self._map(partial(sampler.run, start=start, stop=stop), x)
+    def _run(self, plan: Plan, x: States, start: int, stop: int | None = None) -> States:
+        return self._map(partial(self._corrected(plan).run, start=start, stop=stop), x)
 
-    def _map(self, move: Callable[..., Batch], x: States) -> Iterable[States]:
+    def _map(self, move: Callable[..., Batch], x: States) -> States:
         def run(x: Batch, indices: jax.Array, cond: PyTree | None) -> Batch:
             return move(x, sample_keys(self._key, indices), cond=cond)
 
-        return map_batches(run, x, self._indices, self._cond, batch_size=self._batch_size)
+        batches = map_batches(run, x, self._indices, self._cond, batch_size=self._batch_size)
+        return np.concatenate(list(batches))
 
 
 def _before(plan: Plan, step: int) -> Plan:

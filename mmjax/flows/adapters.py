@@ -44,16 +44,25 @@ def _reversed(velocity: Field, t: Time, x: Batch, *cond: PyTree) -> Batch:
 def classifier_free(velocity: Field, scale: ArrayLike, null: PyTree = NO_CLASS) -> Field:
     """Guides a conditional flow: v(null) + scale · (v(cond) - v(null)), in two calls.
 
-    `null` is one example's condition that stands for none. A scale of 1 changes nothing.
+    `null` stands for no condition: one example's, or a number to fill all of it with.
     """
-    return Partial(_guided, velocity, scale, null)
+    return _Guided(velocity, scale, null)
 
 
-def _guided(
-    velocity: Field, scale: ArrayLike, null: PyTree, t: Time, x: Batch, cond: PyTree
-) -> Batch:
-    free = velocity(t, x, jax.tree.map(jnp.full_like, cond, null))
-    return free + scale * (velocity(t, x, cond) - free)
+def calls_in(velocity: Field) -> int:
+    """Returns how many calls of the flow one evaluation of `velocity` is."""
+    return 2 if isinstance(velocity, _Guided) else 1
+
+
+class _Guided(eqx.Module):
+    velocity: Field
+    scale: ArrayLike
+    null: PyTree
+
+    def __call__(self, t: Time, x: Batch, cond: PyTree) -> Batch:
+        null = jax.tree.map(jnp.full_like, cond, jax.tree.broadcast(self.null, cond))
+        free = self.velocity(t, x, null)
+        return free + self.scale * (self.velocity(t, x, cond) - free)
 
 
 class DiffusionFlow(eqx.Module):

@@ -44,6 +44,8 @@ def couple(
     if labels is None:
         return x0[pair(rng, x0, x1, **settings)]
     paired, labels = x0.copy(), np.asarray(labels)
+    if labels.shape != x1.shape[:1]:
+        raise UserError(f"Give one label for each of {len(x1)} pairs, not {labels.shape}.")
     for label in np.unique(labels):
         if len(rows := np.flatnonzero(labels == label)) > 1:
             paired[rows] = x0[rows][pair(rng, x0[rows], x1[rows], **settings)]

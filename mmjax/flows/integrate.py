@@ -10,10 +10,11 @@ from jaxtyping import Array, ArrayLike, Float
 
 from mmjax.errors import UserError
 from mmjax.fields import Batch, Field, Time
-from mmjax.flows.solvers import Adaptive, get_solver
+from mmjax.flows.solvers import Adaptive, Memory, Multistep, get_solver
 
 Grid: TypeAlias = Float[Array | np.ndarray, " times"]
 Trajectory: TypeAlias = Float[Array, "times batch *shape"]
+_Carried: TypeAlias = tuple[Batch, Memory | None]
 
 # Runs of steps are padded to a multiple of this, so that one compiled scan serves them all.
 _SCAN_LENGTH = 32
@@ -58,14 +59,22 @@ def _last_state(velocity: Field, x: Batch, times: Grid, solver: str) -> Batch:
 
 
 def _scan(velocity: Field, x: Batch, times: Grid, solver: str) -> tuple[Batch, Trajectory]:
-    cross = get_solver(solver)
+    method = get_solver(solver)
+
+    def cross(x: Batch, memory: Memory | None, start: Time, end: Time) -> _Carried:
+        if isinstance(method, Multistep):
+            assert memory is not None
+            return method(velocity, x, start, end, memory)
+        return method(velocity, x, start, end), None
 
     # Rematerialised, so that a gradient keeps one state a step and no activations.
     @jax.checkpoint
-    def step(x: Batch, interval: tuple[Time, Time]) -> tuple[Batch, Batch]:
+    def step(carried: _Carried, interval: tuple[Time, Time]) -> tuple[_Carried, Batch]:
         start, end = interval
-        x = jax.lax.cond(start == end, lambda: x, lambda: cross(velocity, x, start, end))
-        return x, x
+        moved = jax.lax.cond(start == end, lambda: carried, lambda: cross(*carried, start, end))
+        return moved, moved[0]
 
     times = jnp.asarray(times, x.dtype)
-    return jax.lax.scan(step, x, (times[:-1], times[1:]))
+    memory = (jnp.zeros_like(x), jnp.zeros((), x.dtype)) if isinstance(method, Multistep) else None
+    (x, _), states = jax.lax.scan(step, (x, memory), (times[:-1], times[1:]))
+    return x, states

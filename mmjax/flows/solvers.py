@@ -1,7 +1,7 @@
 """ODE solvers by name. Each moves a batch from one time to another, in either direction."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import diffrax
 import jax.numpy as jnp
@@ -9,6 +9,9 @@ import numpy as np
 
 from mmjax.errors import look_up
 from mmjax.fields import Batch, Field, Time
+
+# The velocity at the start of the step before, and that step's length, or 0 if there was none.
+Memory: TypeAlias = tuple[Batch, Time]
 
 
 def _fourth_order(a: list[list[float]], b: list[float], c: list[float]) -> diffrax.AbstractERK:
@@ -66,7 +69,23 @@ class Adaptive:
         return jnp.where(solution.result == diffrax.RESULTS.successful, solution.ys[-1], jnp.nan)
 
 
-Solver = FixedStep | Adaptive
+@dataclass(frozen=True)
+class Multistep:
+    """Adams-Bashforth of order 2, on any grid. With no step before it, it takes Euler's."""
+
+    calls_per_step: int = 1
+
+    def __call__(
+        self, velocity: Field, x: Batch, start: Time, end: Time, before: Memory
+    ) -> tuple[Batch, Memory]:
+        (last, last_length), now, length = before, velocity(start, x), end - start
+        share = jnp.where(
+            last_length == 0, 0, length / (2 * jnp.where(last_length == 0, 1, last_length))
+        )
+        return x + length * (now + share * (now - last)), (now, length)
+
+
+Solver = FixedStep | Multistep | Adaptive
 
 _RK4 = _fourth_order(
     a=[[1 / 2], [0, 1 / 2], [0, 0, 1]], b=[1 / 6, 1 / 3, 1 / 3, 1 / 6], c=[1 / 2, 1 / 2, 1]
@@ -77,6 +96,7 @@ _RK4_38 = _fourth_order(
 
 SOLVERS: dict[str, Solver] = {
     "euler": FixedStep(diffrax.Euler(), calls_per_step=1),
+    "ab2": Multistep(),
     "midpoint": FixedStep(diffrax.Midpoint(scan_kind="bounded"), calls_per_step=2),
     "heun": FixedStep(diffrax.Heun(scan_kind="bounded"), calls_per_step=2),
     "rk4": FixedStep(_RK4, calls_per_step=4),

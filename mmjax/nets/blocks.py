@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mmjax.errors import UserError
 from mmjax.fields import NO_CLASS, Classes
 
 Maps: TypeAlias = Float[Array, "batch height width channels"]
@@ -23,6 +24,8 @@ def sinusoids(t: Float[Array, "*batch"], size: int, slowest: float = 1e-4) -> Em
 
 def class_embedding(classes: Classes | None, count: int, size: int) -> Embedding:
     """A learned vector for each of `count` classes. NO_CLASS, or none given, is the zero vector."""
+    if not count:
+        raise UserError("This network knows no classes, so it takes no cond=.")
     table = nn.Embed(count, size, embedding_init=nn.initializers.normal(1), name="classes")
     classes = jnp.reshape(NO_CLASS if classes is None else classes, (-1, 1))
     return jnp.where(classes == NO_CLASS, 0, table(classes[:, 0]))

@@ -33,7 +33,7 @@ class MLP(nn.Module):
     ) -> Float[Array, "batch width"]:
         """Returns the activations that the last layer reads."""
         time = sinusoids(20 * t, 16, slowest=0.03)
-        if self.classes:
+        if self.classes or classes is not None:
             label = class_embedding(classes, self.classes, 16)
             time = jnp.hstack(jnp.broadcast_arrays(time, label))
         h = nn.Dense(self.width, name="in")(x.reshape(len(x), -1))

@@ -67,7 +67,7 @@ class UNet(nn.Module):
         time = sinusoids(t * self.time_scale, self.width, self.slowest_frequency)
         time = nn.Dense(4 * self.width, name="time_in")(time)
         time = nn.Dense(4 * self.width, name="time_out")(nn.silu(time))
-        if self.classes:
+        if self.classes or classes is not None:
             time += class_embedding(classes, self.classes, 4 * self.width)
         normalise = Norm(self.groups, self.norm_epsilon)
         channels = [round(self.width * multiplier) for multiplier in self.multipliers]

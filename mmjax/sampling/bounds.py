@@ -42,6 +42,7 @@ def multiplicative_bound(
 
 def sampled_lipschitz(velocity: Field, t: Time, x: Batch) -> Float[Array, ""]:
     """The largest norm of the velocity's Jacobian at rows `x`. The true constant may be larger."""
-    _, derivative = jax.linearize(lambda x: velocity(t, x), x)
+    _, transposed = jax.vjp(lambda x: velocity(t, x), x)
     axes = jnp.broadcast_to(jnp.eye(x.shape[1], dtype=x.dtype)[:, None], (x.shape[1], *x.shape))
-    return jnp.linalg.norm(jax.vmap(derivative, out_axes=2)(axes), ord=2, axis=(1, 2)).max()
+    (jacobians,) = jax.vmap(transposed, out_axes=1)(axes)
+    return jnp.linalg.norm(jacobians, ord=2, axis=(1, 2)).max()

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Key, PRNGKeyArray, PyTree
 
-from mmjax.fields import Batch, BatchLike, as_state
+from mmjax.errors import UserError
+from mmjax.fields import NO_CLASS, Batch, BatchLike, as_state
 from mmjax.randomness import sample_keys, source_noise
 
 
@@ -46,9 +47,26 @@ class Origin(eqx.Module):
         x = source_noise(keys, shape) if points is None else points
         return Start(x, keys, _in_turn(self.conditions, key, indices))
 
+    def check(self, cond: PyTree | None) -> None:
+        """Refuses a missing condition, and a class beyond those of its own rows."""
+        known = self.conditions
+        if known is not None and cond is None:
+            raise UserError("This sampler is conditional, so given points need their cond=.")
+        if are_classes(known) and not isinstance(cond, jax.core.Tracer):
+            known, cond = np.asarray(known), np.asarray(cond)
+            low, high = min(int(np.min(known)), NO_CLASS), int(np.max(known))
+            if np.min(cond) < low or np.max(cond) > high:
+                raise UserError(f"cond= must hold classes from {int(np.min(known))} to {high}.")
+
     def cond(self, key: PRNGKeyArray, count: int) -> PyTree | None:
         """Returns the conditions of the first `count` samples."""
         return _in_turn(self.conditions, key, np.arange(count))
+
+
+def are_classes(cond: PyTree) -> bool:
+    """Whether conditions are one whole number for each example."""
+    array = isinstance(cond, np.ndarray | jax.Array)
+    return array and cond.ndim == 1 and jnp.issubdtype(cond.dtype, jnp.integer)
 
 
 def _in_turn(arrays: PyTree, key: PRNGKeyArray, indices: Int[ArrayLike, " batch"]) -> PyTree:

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# Table 9's, by the steps of the CIFAR-10 and the ImageNet-64 grid.
+_SCORE_SIGMAS = {10: 0.005, 5: 0.05}
+
 
 class Preset(NamedTuple):
     """An (alpha, beta) for each corrected time of an even grid of `steps` steps."""
@@ -11,6 +14,11 @@ class Preset(NamedTuple):
     steps: int
     entries: dict[int, tuple[float, float]]
     parallel: bool = False
+
+    def for_sigma(self, sigma: float) -> "Preset":
+        """A score step is sigma times the network's output, and the paper keeps its length."""
+        scale = _SCORE_SIGMAS[self.steps] / sigma if self.corrector == "score" else 1
+        return self._replace(entries={n: (a * scale, b) for n, (a, b) in self.entries.items()})
 
 
 def _every(steps: range, alpha: float) -> dict[int, tuple[float, float]]:

@@ -18,8 +18,10 @@ from jaxtyping import Array, ArrayLike, Float, Int, Key, PRNGKeyArray, PyTree
 from mmjax import randomness
 from mmjax.errors import UserError
 from mmjax.fields import Batch, BatchLike, Field, Scalar, Time, as_state, bind
+from mmjax.flows.adapters import calls_in
 from mmjax.flows.integrate import Grid, advance, time_grid
-from mmjax.flows.solvers import FixedStep, get_solver
+from mmjax.flows.marginals import invert
+from mmjax.flows.solvers import Adaptive, get_solver
 from mmjax.sampling.cost import count_calls, operations
 from mmjax.sampling.origin import Origin
 from mmjax.sampling.schedule import Correction, Schedule, is_known, is_zero
@@ -90,6 +92,8 @@ class Sampler:
 
         A conditional sampler that is given no `cond` takes those of its data, in their shares.
         """
+        if cond is not None:
+            self.origin.check(cond)
         return self.draw(key, np.arange(count), cond)
 
     def draw(
@@ -107,7 +111,7 @@ class Sampler:
     def invert(self, x1: BatchLike, *, cond: PyTree | None = None) -> Batch:
         """Solves the same flow backwards over the same grid. Corrections play no part."""
         x = self._checked(x1, cond)
-        return advance(bind(self.velocity, cond), x, self.grid[::-1], self.solver)
+        return invert(self.velocity, x, times=self.grid, solver=self.solver, cond=cond)
 
     def run(
         self,
@@ -168,8 +172,7 @@ class Sampler:
         x = as_state(x)
         if x.shape[1:] != self.shape:
             raise UserError(f"Expected a batch of examples of shape {self.shape}, not {x.shape}.")
-        if cond is None and self.origin.conditions is not None:
-            raise UserError("This sampler is conditional, so given points need their cond=.")
+        self.origin.check(cond)
         return x
 
     @property
@@ -180,9 +183,9 @@ class Sampler:
     def flow_calls(self) -> int:
         """Evaluations of the flow a sample. An adaptive solver's are counted on 64 samples."""
         method = get_solver(self.solver)
-        if isinstance(method, FixedStep):
-            return method.calls_per_step * self.steps
-        return count_calls(
+        if not isinstance(method, Adaptive):
+            return calls_in(self.velocity) * method.calls_per_step * self.steps
+        return calls_in(self.velocity) * count_calls(
             self.velocity, lambda v: replace(self, velocity=v)(jax.random.key(0), 64)
         )
 
@@ -195,7 +198,13 @@ class Sampler:
     def correction_cost(self) -> float:
         cond = self.origin.conditions
         work = sum(operations(each.corrector, self.shape, cond) for each in self._applied)
-        return work / operations(self.velocity, self.shape, cond) if work else 0.0
+        return work / self.operations_a_call if work else 0.0
+
+    @property
+    def operations_a_call(self) -> float:
+        """The arithmetic of the unit of cost."""
+        work = operations(self.velocity, self.shape, self.origin.conditions)
+        return max(work, 1) / calls_in(self.velocity)
 
     @property
     def _applied(self) -> list[Correction]:

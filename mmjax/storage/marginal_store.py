@@ -13,6 +13,12 @@ from mmjax.storage.files import check_format, read_record, write_record
 _CHUNK_BYTES = 64 * 2**20
 _CHUNK_PATHS = 1024
 _CACHE_BYTES = 256 * 2**20
+_PROGRESS = "progress.json"
+
+
+def filled_paths(directory: Path) -> int:
+    progress = directory / _PROGRESS
+    return read_record(progress)["filled"] if progress.exists() else 0
 
 
 class MarginalStore:
@@ -24,7 +30,6 @@ class MarginalStore:
         times, self.paths, *example = shape
         path_bytes = 4 * times * math.prod(example)
         self.chunk_paths = max(1, min(_CHUNK_PATHS, _CHUNK_BYTES // path_bytes))
-        self._progress = directory / "progress.json"
         self._array = ts.open(
             {
                 "driver": "zarr3",
@@ -47,13 +52,13 @@ class MarginalStore:
 
     @property
     def filled(self) -> int:
-        return read_record(self._progress)["filled"] if self._progress.exists() else 0
+        return filled_paths(self.directory)
 
     def append(self, states: Float[np.ndarray, "times paths *shape"]) -> None:
         start = self.filled
         stop = start + states.shape[1]
         self._array[:, start:stop].write(states).result()
-        write_record(self._progress, {"filled": stop})
+        write_record(self.directory / _PROGRESS, {"filled": stop})
 
     def read(
         self, times: Int[np.ndarray, " batch"], paths: Int[np.ndarray, " batch"]

@@ -1,5 +1,6 @@
 """Runs with classes, and with a data set in place of noise. The classes lie at -5 and 5."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -45,6 +46,9 @@ def test_a_conditional_flow_carries_its_labels_through_every_stage(config):
     assert results["diagnosis"]["distances"][0] < 1
 
     sampler, free = mmjax.load("run", row="midpointx3"), mmjax.load_flow("run")
+    assert results["rows"][0]["nfe"] == sampler.cost == 12
+    with pytest.raises(UserError, match="classes from 0 to 1"):
+        sampler(jax.random.key(0), 1, cond=np.array([7]))
     x, classes = np.zeros((2, 2), np.float32), np.arange(2)
     expected = 1.2 * free(0.5, x, classes) - 0.2 * free(0.5, x, np.full(2, -1))
     np.testing.assert_allclose(sampler.velocity(0.5, x, classes), expected, atol=1e-5)

@@ -6,6 +6,7 @@ import pytest
 import mmjax
 from mmjax.experiment.checks import check_config
 from mmjax.experiment.studies import STUDIES, study_configs
+from mmjax.sampling.presets import PRESETS
 from mmjax.storage.tensors import read_tensors
 from tests.helpers import tiny_config
 
@@ -21,6 +22,8 @@ def test_the_cifar_studies_have_the_papers_settings():
         check_config(config)
         points.setdefault(name, []).append(config)
     assert [config.score.sigma for config in points["sigma"]] == [0.001, 0.003, 0.005, 0.01]
+    assert all(config.schedule.scale_presets for config in points["sigma"])
+    assert PRESETS["cifar10_score_1"].for_sigma(0.01).entries == {10: (1, 0)}
     assert len(points["parallel"][0].schedule.presets) == 7
     assert points["rk4"][0].evaluation.plain_budgets == (40, 44, 48, 52, 56, 60, 80, 160, 200, 400)
 
@@ -66,6 +69,18 @@ def test_interpolation_stores_only_the_two_ends_and_a_poor_round_trip_is_named(t
     rows = [row for row in results["rows"] if row["corrector"]]
     assert [(row["nfe"], row["cost"] > 2) for row in rows] == [(2, True)] * 2
     assert mmjax.load(tmp_path, row=rows[0]["name"]).parallel
+
+
+def test_an_unfinished_store_of_more_times_is_not_filled_for_fewer(workdir):
+    for progress in workdir.glob("stages/backward-*/progress.json"):
+        progress.unlink()
+    config = tiny_config()
+    config.correctors, config.score.at_steps, config.score.train_steps = ("score",), (10,), 1
+    config.schedule.update(presets=(), max_corrections=0)
+    mmjax.run(config, workdir)
+    assert stored_times(workdir, "backward") == [[8, 10], [10]]
+    with pytest.raises(mmjax.UserError, match="takes no cond="):
+        mmjax.load(workdir).from_noise(np.zeros((1, 2)), cond=np.array([1]))
 
 
 @pytest.mark.smoke

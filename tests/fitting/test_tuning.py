@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,14 +58,19 @@ def test_noise_is_chosen_where_it_helps(tmp_path):
     assert entry.beta == 2.0
 
 
-def test_a_trial_from_a_shared_prefix_scores_what_the_sampler_makes(tmp_path):
+@pytest.mark.parametrize("solver", ["euler", "ab2"])
+@pytest.mark.parametrize("steps", [(2, 0, 2), (3, 1, 3)])
+def test_a_trial_from_a_shared_prefix_scores_what_the_sampler_makes(tmp_path, solver, steps):
     def corrector(t, x):
         return jnp.cos(x)
 
-    plan = (Entry("h", 2, 0.3, 0.2), Entry("h", 0, 0.5, 0.4), Entry("h", 2, 0.1, 0.3))
-    samples = with_plan(PLAIN, {"h": corrector}, plan)(KEY, 1000)
+    plain = replace(PLAIN, solver=solver)
+    plan = tuple(
+        Entry("h", *entry) for entry in zip(steps, (0.3, 0.5, 0.1), (0.2, 0.4, 0.3), strict=True)
+    )
+    samples = with_plan(plain, {"h": corrector}, plan)(KEY, 1000)
     for changed in range(4):
-        score = trials(tmp_path / str(changed), corrector, PLAIN).score(plan, changed)
+        score = trials(tmp_path / str(changed), corrector, plain).score(plan, changed)
         assert score == pytest.approx((float(samples.mean()) - 0.5) ** 2, rel=1e-4)
 
 
@@ -83,7 +90,6 @@ def test_scores_are_kept_for_a_resumed_search_and_divergence_is_just_a_bad_one(t
         ("alone", {"at1": [1], "at3": [3]}),
         ("cumulative", {"to1": [1], "to3": [1, 3]}),
         ("repeated", {"1at3": [3], "2at3": [3, 3]}),
-        ("whole", {"whole1": [1], "whole3": [3]}),
     ],
 )
 def test_each_study_corrects_the_times_that_it_is_about(tmp_path, name, steps):

@@ -6,7 +6,7 @@ import pytest
 import mmjax
 from tests.helpers import Counted, gaussian_path, gaussian_velocity
 
-ORDERS = {"euler": 1, "midpoint": 2, "heun": 2, "rk4": 4, "rk4_38": 4}
+ORDERS = {"euler": 1, "ab2": 2, "midpoint": 2, "heun": 2, "rk4": 4, "rk4_38": 4}
 X0 = np.linspace(-2, 2, 6).reshape(3, 2)
 
 

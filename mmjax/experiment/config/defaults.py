@@ -54,6 +54,7 @@ def default_config() -> ConfigDict:
         },
         "schedule": {
             "presets": (),
+            "scale_presets": False,
             "search": "greedy",
             "grid_stride": 1,
             "parallel": False,
@@ -70,7 +71,7 @@ def default_config() -> ConfigDict:
             "feature_weights": "",
             "reference": "test",
             "reference_count": 0,
-            "solvers": ("euler", "midpoint", "heun", "rk4", "rk4_38"),
+            "solvers": ("euler", "ab2", "midpoint", "heun", "rk4", "rk4_38"),
             "every_step_count": True,
             "plain_budgets": (),
         },
@@ -137,5 +138,6 @@ def shrink(config: ConfigDict) -> None:
     config.evaluation.update(solvers=("euler", "midpoint"), plain_budgets=())
     # Nothing is downloaded: a flow that isn't local gives way to a trained one.
     config.evaluation.update(features="pixels", feature_weights="")
+    config.schedule.features = ""
     flow = config.flow.pretrained
     config.flow.pretrained = flow if ":" in flow or Path(flow).expanduser().exists() else ""

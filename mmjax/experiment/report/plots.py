@@ -14,6 +14,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from mmjax.experiment.report.table import study_rows
 from mmjax.fitting.trials import Plan
 
+TIMES_SHOWN = 6
 _ALONG = {"cost": "cost (flow evaluations)", "nfe": "NFE", "step": "last corrected step"}
 
 
@@ -84,7 +85,7 @@ def feature_changes(changes: Mapping[str, Float[np.ndarray, " count"]]) -> Figur
 def marginals(planes: Mapping[str, Float[np.ndarray, "2 points 2"]]) -> Figure:
     """Plots forward samples in red and backward ones in blue, a panel for each time."""
     figure = Figure(figsize=(12, 2.2), layout="constrained")
-    panels = figure.subplots(1, 6)
+    panels = figure.subplots(1, TIMES_SHOWN)
     for axes, time in zip_longest(panels, sorted(planes, key=float)):
         axes.set(xticks=[], yticks=[], title=f"t = {time}", visible=time is not None)
         for points, colour in zip(planes.get(time, ()), ("C3", "C0"), strict=False):

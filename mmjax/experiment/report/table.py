@@ -49,7 +49,8 @@ def study_columns(results: dict[str, Any], study: dict[str, Any]) -> dict[str, l
 
 
 def _as_columns(lines: list[dict[str, str]]) -> dict[str, list[str]]:
-    return {name: [line.get(name, "") for line in lines] for name in max(lines, key=len)}
+    names = dict.fromkeys(name for line in (max(lines, key=len), *lines) for name in line)
+    return {name: [line.get(name, "") for line in lines] for name in names}
 
 
 def _lines(results: dict[str, Any], rows: list[dict[str, Any]]) -> list[dict[str, str]]:
