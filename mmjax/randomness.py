@@ -16,6 +16,10 @@ def derive_seed(seed: int, purpose: str) -> int:
     return zlib.crc32(f"{purpose} {seed}".encode())
 
 
+def seed_of(key: PRNGKeyArray) -> int:
+    return int(jax.random.bits(key, dtype=np.uint32))
+
+
 @jax.jit
 def sample_keys(key: PRNGKeyArray, indices: Int[ArrayLike, " batch"]) -> Key[Array, " batch"]:
     """Returns the key of each numbered sample."""

@@ -1,22 +1,18 @@
 """Conditional sliced-Wasserstein flows: generative models with no network."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-from filelock import FileLock
 from jaxtyping import ArrayLike, Bool, PRNGKeyArray, Shaped
 
 from mmjax.errors import UserError
 from mmjax.fields import Batch, BatchLike
 from mmjax.fitting.sliced import Fitting, Settings
 from mmjax.fitting.sliced_flow import SlicedFlow, load
-from mmjax.randomness import one_key_each
+from mmjax.randomness import one_key_each, seed_of
 from mmjax.sliced.step import step
-from mmjax.storage.files import name_for
+from mmjax.storage.files import own_folder
 from mmjax.storage.tensors import digest
 
 __all__ = ["SlicedFlow", "fit", "load", "sample_while_fitting", "step"]
@@ -43,7 +39,7 @@ def fit(
         max_record_gb: A larger flow is refused.
         **settings: `particles`, `directions`, `knots`, `local` and `pyramid`.
     """
-    fitting = Fitting(data, labels, mask, Settings(**settings), _seed(key))
+    fitting = Fitting(data, labels, mask, Settings(**settings), seed_of(key))
     if fitting.record_gigabytes > max_record_gb:
         raise UserError(
             f"This flow's record would take {fitting.record_gigabytes:.3g} GB. Raise "
@@ -66,24 +62,14 @@ def sample_while_fitting(
     **settings: Any,
 ) -> Batch:
     """Returns what `fit(...).sample(key, count)` or `.inpaint` would, and keeps no record."""
-    fitting = Fitting(data, labels, mask, Settings(**settings), _seed(key))
+    fitting = Fitting(data, labels, mask, Settings(**settings), seed_of(key))
     riders = fitting.space.start(one_key_each(key, count), sample_labels, images)
     asked = digest({name: part for name, part in riders._asdict().items() if part is not None})
     with _folder(workdir, fitting.identity() | {"riders": asked}) as folder:
         return fitting.space.decode(fitting.carry(riders, folder).points, images)
 
 
-def _seed(key: PRNGKeyArray) -> int:
-    return int(jax.random.bits(key, dtype=np.uint32))
-
-
-@contextmanager
-def _folder(workdir: str | Path | None, inputs: dict[str, Any]) -> Iterator[Path | None]:
-    """Each fit has a folder of its own, so that other settings neither reuse nor replace it."""
-    if workdir is None:
-        yield None
-        return
-    folder = Path(workdir).expanduser() / f"swf-{name_for(inputs)}"
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
-        yield folder
+def _folder(
+    workdir: str | Path | None, inputs: dict[str, Any]
+) -> AbstractContextManager[Path | None]:
+    return nullcontext() if workdir is None else own_folder(workdir, "swf", inputs)

@@ -1,6 +1,7 @@
 import re
 
 import numpy as np
+import pytest
 
 import mmjax
 from tests.helpers import ROOT
@@ -35,3 +36,20 @@ def test_the_sliced_flow_examples_run(tmp_path, monkeypatch):
 def test_the_example_config_loads(tmp_path):
     (tmp_path / "mine.py").write_text(*python_examples("docs/configuration.md"))
     assert mmjax.load_config(tmp_path / "mine.py").flow.train_steps == 20_000
+
+
+@pytest.mark.parametrize("library", ["linen", "nnx", "equinox"])
+def test_a_model_of_each_library_is_improved_saved_and_loaded(library, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if library == "nnx":
+        try:
+            import flax.nnx  # noqa: F401
+        except (ImportError, AttributeError) as error:
+            pytest.skip(f"This flax's NNX doesn't import with this jax: {error}")
+    *models, call = python_examples("docs/improve.md")
+    (model,) = (example for example in models if library in example)
+    names = {}
+    exec(model + call, names)
+    findings = names["sampler"].findings
+    assert findings.corrected.fd < findings.plain.fd / 4
+    assert names["x"].shape == (64, 2)

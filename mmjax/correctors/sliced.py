@@ -41,11 +41,11 @@ def sliced_displacement(
     classes: Classes | None = None,
 ) -> Batch:
     """Replays the transport that was fitted nearest to `t`."""
-    branches = [partial(_replay, legs) for legs in transports]
+    branches = [partial(replay, legs) for legs in transports]
     return jax.lax.switch(jnp.abs(times - t).argmin(), branches, Points(x, classes)) - x
 
 
-def _replay(legs: Sequence[Leg], points: Points) -> Batch:
+def replay(legs: Sequence[Leg], points: Points) -> Batch:
     for leg in legs:
         points = leg(points)
     return points.x

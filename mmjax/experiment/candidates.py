@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from mmjax.fields import Field, ignoring_cond
@@ -14,20 +15,29 @@ from mmjax.sampling.sampler import Sampler
 
 
 class Candidate(NamedTuple):
+    """Its grid is even, unless it has `times`."""
+
     solver: str
     steps: int
     plan: Plan = ()
     parallel: bool = False
+    times: tuple[float, ...] = ()
 
     @property
     def plain_name(self) -> str:
         whole = self.steps == 1 and isinstance(get_solver(self.solver), Adaptive)
-        return self.solver if whole else f"{self.solver}x{self.steps}"
+        return self.solver if whole else f"{self.solver}x{self.steps}{'-fitted' * bool(self.times)}"
 
     @classmethod
     def of_row(cls, row: Mapping[str, Any]) -> "Candidate":
         plan = tuple(Entry(**entry) for entry in row["corrections"])
-        return cls(row["solver"], row["steps"], plan, row.get("parallel", False))
+        return cls(
+            row["solver"],
+            row["steps"],
+            plan,
+            row.get("parallel", False),
+            tuple(row.get("times", ())),
+        )
 
     def sampler(
         self,
@@ -38,7 +48,7 @@ class Candidate(NamedTuple):
         correctors: Mapping[str, Field] = {},
     ) -> Sampler:
         fields = given_conditions(config, origin, {"flow": velocity, **correctors})
-        grid = time_grid(self.steps)
+        grid = time_grid(times=np.array(self.times)) if self.times else time_grid(self.steps)
         plain = Sampler(fields["flow"], shape, grid, self.solver, (), self.parallel, origin)
         return with_plan(plain, fields, self.plan)
 

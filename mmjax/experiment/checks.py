@@ -22,6 +22,8 @@ from mmjax.experiment.marginals import corrected_steps
 from mmjax.experiment.schedules import is_tuned
 from mmjax.experiment.studies import STUDIES
 from mmjax.experiment.swf import TASKS
+from mmjax.fitting.improve.problem import FEWEST
+from mmjax.fitting.improve.search import check_settings
 from mmjax.fitting.searches import SEARCHES
 from mmjax.flows.couplings import COUPLINGS
 from mmjax.flows.paths import PATHS
@@ -89,11 +91,16 @@ def check_config(config: ConfigDict) -> None:
         _check_network(name, config[name])
     _require(config.evaluation.reference_count != 1, "evaluation.reference_count cannot be 1.")
     _require(bool(config.sliced.windows), "sliced.windows needs a side or more.")
-    for key in ("flow.pretrained", "flow.source", "flow.conditional", "studies"):
+    for key in ("flow.pretrained", "flow.source", "flow.conditional", "studies", "improve.budget"):
         _require(
             not (config.method == "swf" and config[key]), f"{key} is for method=marginal_matching."
         )
     _check_conditions(config)
+    if config.improve.budget:
+        _require("guidance" not in config.correctors, "improve can't be run with class guidance.")
+        calls = 1 if config.sampler.guidance_scale == 1 else 2
+        with explaining("Cannot improve"):
+            check_settings(calls, batch_size=config.batch_size, **config.improve)
     _require(
         config.flow.path != "schrodinger_bridge" or config.flow.path_sigma > 0,
         "flow.path=schrodinger_bridge needs a flow.path_sigma above 0.",
@@ -151,6 +158,12 @@ def check_data(config: ConfigDict, splits: Splits, source: Splits | None) -> Non
     check_size(settings.features, splits.train.example_shape, max(settings.count, reference))
     if config.schedule.features:
         check_size(config.schedule.features, splits.train.example_shape, config.schedule.count)
+    _require(
+        not config.improve.budget
+        or min(len(splits.validation), len(splits.train), len((source or splits).validation))
+        >= FEWEST,
+        f"improve needs {FEWEST} or more validation examples. Raise data.validation_fraction.",
+    )
     if source:
         _check_source(config, splits, source)
     if has_classes(config):

@@ -124,7 +124,8 @@ class Diagnosis:
         if "classifier" in correctors and self._paths:
             tensors["features"] = self._classifier_planes(correctors["classifier"], self._paths)
         if run.units.shape == (2,) and not run.classes and self._paths:
-            longest = max(rows, key=lambda row: len(row["corrections"]) * ("parallel" not in row))
+            on_grid = (row for row in rows if Candidate.of_row(row)._replace(plan=()) == self._base)
+            longest = max(on_grid, key=lambda row: len(row["corrections"]))
             sampler = run.sampler(Candidate.of_row(longest), self._flow, self._origin, correctors)
             (forward, backward), key = self._paths, jax.random.key(run.seed("bounds"))
             if found := bounds_beside_exact(sampler, forward, backward, key):

@@ -18,6 +18,7 @@ from mmjax.experiment.schedules import Schedules
 from mmjax.experiment.scoring import Scorer
 from mmjax.experiment.workdir import in_use, stage
 from mmjax.fitting.bulk import DivergenceError, draw_examples, sample_batches
+from mmjax.fitting.improve.corrections import TRANSPORT
 from mmjax.flows.adapters import calls_in
 from mmjax.storage.files import read_record, write_record
 from mmjax.storage.samples import write_npz
@@ -34,12 +35,14 @@ def evaluate(
     bench = _Bench(run, flow, correctors, Scorer(run, starts.samples), starts)
 
     base = base_candidate(config)
-    names = {c: f"{base.plain_name}+{name}" for name, c in schedules.corrected.items()}
+    names = {c: f"{c.plain_name}+{name}" for name, c in schedules.corrected.items()}
     rows = [bench.row(name, c) for c, name in ({base: base.plain_name} | names).items()]
     costs = [*(row["cost"] for row in rows), *settings.plain_budgets]
     budgets = [cost / calls_in(flow.field) for cost in costs]
     diverged = []
-    for rival in dict.fromkeys([*plain_rivals(settings, budgets), schedules.chosen]):
+    for rival in dict.fromkeys(
+        [*plain_rivals(settings, budgets), *schedules.rivals, schedules.chosen]
+    ):
         if rival == base or rival.plan:
             continue
         try:
@@ -73,7 +76,7 @@ class _Bench:
     def row(self, name: str, candidate: Candidate) -> Row:
         run, plan = self.run, candidate.plan
         described = {"solver": candidate.solver, "steps": candidate.steps}
-        described |= in_use(parallel=candidate.parallel)
+        described |= in_use(parallel=candidate.parallel, times=candidate.times)
         inputs = described | {
             "plan": plan,
             "flow": self.flow.name,
@@ -102,6 +105,11 @@ class _Bench:
         asked = self.starts.origin.cond(self._key, self.starts.samples)
         return np.array(self.run.classes.labels)[asked] if self.run.classes else None
 
+    def _nfe(self, corrector: str) -> int:
+        if corrector in CORRECTORS:
+            return CORRECTORS[corrector].nfe(self.run.config[corrector])
+        return 0 if corrector == TRANSPORT else calls_in(self.flow.field)
+
     def _draw(self, name: str, candidate: Candidate, path: Path) -> dict[str, Any]:
         config, units, count, key = self.run.config, self.run.units, self.starts.samples, self._key
         sampler = self.run.sampler(candidate, self.flow, self.starts.origin, self.correctors)
@@ -114,7 +122,7 @@ class _Bench:
         # The paper counts nothing for a correction that runs beside the flow.
         counted = [] if candidate.parallel else [entry.corrector for entry in candidate.plan]
         return {
-            "nfe": calls + sum(CORRECTORS[kind].nfe(config[kind]) for kind in counted),
+            "nfe": calls + sum(map(self._nfe, counted)),
             "cost": round(calls + sampler.correction_cost, 3),
             "seconds": seconds,
         }

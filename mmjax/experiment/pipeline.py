@@ -27,8 +27,9 @@ from mmjax.experiment.evaluation import evaluate
 from mmjax.experiment.features import load_features
 from mmjax.experiment.flow import fit_flow, import_flow
 from mmjax.experiment.frozen import Frozen, find_flow
+from mmjax.experiment.improving import improve_flow
 from mmjax.experiment.report.page import render_report
-from mmjax.experiment.schedules import choose_schedules
+from mmjax.experiment.schedules import Schedules, choose_schedules
 from mmjax.experiment.studies import STUDIES, study_configs
 from mmjax.experiment.swf import SlicedRun
 from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, SOURCE, claim, in_use, stage
@@ -116,7 +117,13 @@ def _correct(run: Context, flow: Trained) -> tuple[dict[str, Trained], dict[str,
     }
     schedules = choose_schedules(run, flow, correctors)
     networks = {name: part.folder.name for name, part in ({"flow": flow} | correctors).items()}
-    results = evaluate(run, flow, correctors, schedules)
+    summary = None
+    if run.config.improve.budget:
+        found, plain, more, folder, summary = improve_flow(run, flow)
+        corrected = schedules.corrected | ({"improved": found} if found.plan else {})
+        schedules = Schedules(corrected, found, schedules.tuning, (plain,))
+        correctors, networks["improve"] = correctors | more, folder.name
+    results = evaluate(run, flow, correctors, schedules) | in_use(improve=summary)
     return correctors, results | {"tuning": schedules.tuning, "networks": networks}
 
 

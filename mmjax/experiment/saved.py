@@ -17,8 +17,11 @@ from mmjax.experiment.config.loading import complete
 from mmjax.experiment.correctors import CORRECTORS, class_count
 from mmjax.experiment.flow import as_sampled
 from mmjax.experiment.frozen import flow_of_run, stored_classes
+from mmjax.experiment.improving import load_correctors
 from mmjax.experiment.workdir import SOURCE, finished_results
+from mmjax.fields import Field
 from mmjax.fitting import sliced_flow
+from mmjax.fitting.improve.improved import load_improved
 from mmjax.fitting.sliced import FLOW
 from mmjax.fitting.sliced_flow import SlicedFlow
 from mmjax.sampling.origin import Origin
@@ -36,9 +39,21 @@ class SavedRun(NamedTuple):
     classes: ClassList | None = None
 
 
-def load(workdir: str | Path, *, row: str | None = None) -> Sampler | SlicedFlow:
-    """Returns the sampler or sliced flow that a run chose, or that of another `row`."""
-    return open_run(Path(workdir).expanduser(), row).model
+def load(
+    workdir: str | Path, velocity: Field | None = None, *, row: str | None = None
+) -> Sampler | SlicedFlow:
+    """Returns the sampler or sliced flow that a run chose, or that of another `row`.
+
+    In place of a workdir, it takes the file of a saved sampler, with the `velocity` that it is for.
+    """
+    path = Path(workdir).expanduser()
+    if velocity is None and not path.is_file():
+        return open_run(path, row).model
+    if velocity is None or row or not path.is_file():
+        raise UserError(
+            f"Cannot load {path}. Give a saved sampler with its velocity, or a workdir alone."
+        )
+    return load_improved(path, velocity)
 
 
 def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False) -> SavedRun:
@@ -63,8 +78,10 @@ def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False)
     classes = stored_classes(results) if conditional else None
     correctors = {
         k: CORRECTORS[k].load(config, k, class_count(config, k, classes), units.shape, folders[k])
-        for k in kinds
+        for k in kinds & set(CORRECTORS)
     }
+    if kinds - set(CORRECTORS):
+        correctors |= load_correctors(folders["improve"], velocity)
     points = units.encode(read_npz(folders["source"] / SOURCE)) if config.flow.source else None
     origin = Origin(points, classes and classes.population())
     sampler = candidate.sampler(config, velocity, units.shape, origin, correctors)

@@ -21,11 +21,12 @@ from mmjax.sampling.presets import PRESETS
 
 
 class Schedules(NamedTuple):
-    """The corrected samplers to report, by name, and the sampler that `generate` uses."""
+    """The corrected samplers to report, by name, the one that `generate` uses, and plain ones."""
 
     corrected: dict[str, Candidate]
     chosen: Candidate
     tuning: dict[str, Any] | None
+    rivals: tuple[Candidate, ...] = ()
 
 
 def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Trained]) -> Schedules:

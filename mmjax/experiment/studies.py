@@ -104,7 +104,7 @@ STUDIES = {
 
 def study_configs(config: ConfigDict) -> Iterator[tuple[str, str, ConfigDict]]:
     """Yields the study, label and config of every point that `config` asks for."""
-    settings = dict(flatten(config.to_dict())) | {"studies": ()}
+    settings = dict(flatten(config.to_dict())) | {"studies": (), "improve.budget": 0}
     for name in dict.fromkeys(config.studies):
         for label, changes in STUDIES[name].points(config).items():
             yield name, label, complete(settings | changes)

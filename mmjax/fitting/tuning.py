@@ -45,10 +45,14 @@ def add_correction(
     """Returns `plan` with the best further correction at one of `steps`, even if that harms."""
     longer = [_extend(trials, plan, corrector, step, negative_alphas) for step in steps]
     best = _add_noise(trials, min(longer, key=trials.score), betas)
-    if trials.score(best) < trials.score(plan):
-        for index in reversed(range(len(best))):
-            best = _climb(trials, best, index, factor=2**0.5)
-    return best
+    return refine(trials, best) if trials.score(best) < trials.score(plan) else best
+
+
+def refine(trials: Trials, plan: Plan) -> Plan:
+    """Tunes each alpha finely, the newest first."""
+    for index in reversed(range(len(plan))):
+        plan = _climb(trials, plan, index, factor=2**0.5)
+    return plan
 
 
 def _extend(trials: Trials, plan: Plan, corrector: str, step: int, either_sign: bool) -> Plan:

@@ -94,13 +94,16 @@ _RK4_38 = _fourth_order(
     a=[[1 / 3], [-1 / 3, 1], [1, -1, 1]], b=[1 / 8, 3 / 8, 3 / 8, 1 / 8], c=[1 / 3, 2 / 3, 1]
 )
 
-SOLVERS: dict[str, Solver] = {
+FIXED_STEP_SOLVERS: dict[str, FixedStep | Multistep] = {
     "euler": FixedStep(diffrax.Euler(), calls_per_step=1),
     "ab2": Multistep(),
     "midpoint": FixedStep(diffrax.Midpoint(scan_kind="bounded"), calls_per_step=2),
     "heun": FixedStep(diffrax.Heun(scan_kind="bounded"), calls_per_step=2),
     "rk4": FixedStep(_RK4, calls_per_step=4),
     "rk4_38": FixedStep(_RK4_38, calls_per_step=4),
+}
+SOLVERS: dict[str, Solver] = {
+    **FIXED_STEP_SOLVERS,
     "dopri5": Adaptive(diffrax.Dopri5(), tolerance=1e-5),
 }
 

@@ -31,10 +31,15 @@ class Origin(eqx.Module):
     points: Batch | None
     conditions: PyTree | None
 
-    def __init__(self, points: BatchLike | None = None, conditions: PyTree | None = None) -> None:
+    def __init__(
+        self,
+        points: BatchLike | None = None,
+        conditions: PyTree | None = None,
+        shuffle: bool = True,
+    ) -> None:
         def shuffled(rows: ArrayLike) -> Array:
             order = np.random.RandomState(0).permutation(np.shape(rows)[0])
-            return jnp.asarray(np.asarray(rows)[order])
+            return jnp.asarray(np.asarray(rows)[order] if shuffle else rows)
 
         self.points = None if points is None else as_state(shuffled(points))
         self.conditions = jax.tree.map(shuffled, conditions)

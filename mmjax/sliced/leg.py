@@ -1,5 +1,6 @@
 """One stage of a flow: fitted by moving particles towards data, then replayed on other points."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -72,6 +73,19 @@ def fit_leg(
     record = jax.device_put(jax.tree.map(lambda *parts: np.stack(parts), *steps))
     leg = Leg(stage, tuple(seed), jax.device_put(directions), record, known)
     return leg, particles._replace(x=_ascend(particles.x, z, stage, known))
+
+
+def blank_leg(stage: Stage, classes: int, knots: int) -> Leg:
+    """Returns a stage that moves nothing, and takes the arithmetic of a fitted one."""
+    (windows, each), size = stage.lines, math.prod(stage.window_shape)
+    directions = Directions(
+        jnp.zeros((1, each, size)),
+        jnp.zeros((1, each, classes)),
+        jnp.zeros((stage.steps, windows), int),
+        jnp.zeros((stage.steps, windows, size), int),
+    )
+    still = jnp.zeros((stage.steps, windows, each, knots))
+    return Leg(stage, (), directions, Maps(still, still))
 
 
 @partial(jax.jit, static_argnames="stage")

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from filelock import FileLock
+
 from mmjax.errors import UserError
 
 FORMAT_VERSION = 1
@@ -71,6 +73,15 @@ def check_format(directory: Path) -> None:
 def name_for(inputs: dict[str, Any]) -> str:
     """Returns a name that changes whenever `inputs` do."""
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
+
+
+@contextmanager
+def own_folder(workdir: str | Path, kind: str, inputs: dict[str, Any]) -> Iterator[Path]:
+    """Locks a folder for work on exactly `inputs`, which other work neither reuses nor replaces."""
+    folder = Path(workdir).expanduser() / f"{kind}-{name_for(inputs)}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        yield folder
 
 
 def file_digest(path: Path) -> str:

@@ -35,8 +35,4 @@ def test_a_stored_workdir_gives_its_samples_and_is_not_redone(stored, name):
         np.testing.assert_allclose(np.load(out)["samples"].astype(int), expected, atol=1)
     again = mmjax.run(stored_config(workdir), workdir)
     assert (again["networks"], again["rows"]) == (before["networks"], before["rows"])
-    assert {path.name[:7] for path in set(workdir.glob("*/*")) - stages} <= {
-        "results",
-        "diagnos",
-        "changes",
-    }
+    assert {path.name[:7] for path in set(workdir.glob("*/*")) - stages} <= {"results"}

@@ -6,6 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 NETWORKS = ("flow", "score", "classifier", "guidance", "flow_corrector")
+_FIXED_STEP_SOLVERS = ("euler", "ab2", "midpoint", "heun", "rk4", "rk4_38")
 
 
 def default_config() -> ConfigDict:
@@ -71,10 +72,11 @@ def default_config() -> ConfigDict:
             "feature_weights": "",
             "reference": "test",
             "reference_count": 0,
-            "solvers": ("euler", "ab2", "midpoint", "heun", "rk4", "rk4_38"),
+            "solvers": _FIXED_STEP_SOLVERS,
             "every_step_count": True,
             "plain_budgets": (),
         },
+        "improve": {"budget": 0.0, "count": 20_000, "solvers": _FIXED_STEP_SOLVERS},
         "diagnosis": {"count": 500},
         "studies": (),
     }
@@ -128,6 +130,7 @@ def shrink(config: ConfigDict) -> None:
         section.net.attention_levels = ()
     for section in (config.classifier, config.guidance):
         section.pgd_steps = min(section.pgd_steps, 1)
+    config.improve.update(count=128, solvers=("midpoint",))
     config.diagnosis.count = min(config.diagnosis.count, 32)
     config.studies, config.schedule.grid_stride = config.studies[:1], 10
     config.sliced.directions = min(config.sliced.directions, 500)

@@ -1,0 +1,14 @@
+"""`improve` on Google's CIFAR-10 diffusion model, with as few samples as two CPU cores allow."""
+
+from ml_collections import ConfigDict
+
+from mmjax import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("cifar_ddpm")
+    config.correctors, config.sampler.steps = (), 4
+    config.improve.update(budget=8.0, count=500, solvers=("ab2", "midpoint"))
+    config.schedule.features = "pixels"
+    config.evaluation.update(count=256, solvers=())
+    return config

@@ -1,0 +1,86 @@
+"""The stage of `improve`, whose sampler and best plain rival become rows of the run."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mmjax.data.dataset import Subset
+from mmjax.experiment.candidates import Candidate
+from mmjax.experiment.context import Context, Trained
+from mmjax.experiment.features import PIXELS
+from mmjax.experiment.workdir import in_use, stage
+from mmjax.fields import Field
+from mmjax.fitting.improve.corrections import correctors
+from mmjax.fitting.improve.improved import load_improved
+from mmjax.fitting.improve.search import improve
+from mmjax.flows.integrate import Grid, time_grid
+from mmjax.storage.tensors import digest
+
+_SAMPLER = "sampler.safetensors"
+
+
+class Improvement(NamedTuple):
+    """`found` is `plain` where no correction helps."""
+
+    found: Candidate
+    plain: Candidate
+    correctors: dict[str, Trained]
+    folder: Path
+    summary: dict[str, Any]
+
+
+def improve_flow(run: Context, flow: Trained) -> Improvement:
+    section, (train, validation, _) = run.config.improve, run.splits
+    inputs = section.to_dict() | {
+        "flow": flow.name,
+        "validation": validation.digest(),
+        "features": run.tuning_features.protocol,
+    }
+    labels = run.classes and digest({"": run.classes.numbers(validation)})
+    folder = stage(run.workdir, "improve", inputs | in_use(labels=labels))
+
+    def examples(part: Subset, flip: bool = False) -> tuple[np.ndarray, np.ndarray | None]:
+        part = part.at_most(section.count)
+        x = run.units.encode(part[:])
+        x = np.concatenate([x, x[:, :, ::-1]]) if flip else x
+        return x, np.resize(run.classes.numbers(part), len(x)) if run.classes else None
+
+    def features(x: np.ndarray) -> np.ndarray:
+        return np.concatenate(list(run.tuning_features.extract([run.units.decode(x)])))
+
+    if not (folder / _SAMPLER).exists():
+        (data, cond), held = examples(train, run.config.data.flip), examples(validation)
+        improve(
+            flow.field,
+            data,
+            key=jax.random.key(run.seed("improve")),
+            cond=cond,
+            source=examples(run.source.train, run.config.data.flip)[0] if run.source else None,
+            features=None if run.tuning_features.protocol["features"] == PIXELS else features,
+            validation=held if run.classes else held[0],
+            workdir=folder,
+            batch_size=run.config.batch_size,
+            **section,
+        ).save(folder / _SAMPLER)
+    sampler = load_improved(folder / _SAMPLER, flow.field)
+    fields, findings = correctors(flow.field, sampler.transport), sampler.findings
+    scores = {key: getattr(findings, key) for key in ("gain", "error", "helped")}
+    return Improvement(
+        _candidate(sampler.solver, sampler.grid)._replace(plan=sampler.plan),
+        _candidate(findings.solver, np.array(findings.grid)),
+        {name: Trained(field, folder, name) for name, field in fields.items()},
+        folder,
+        scores | {"summary": str(findings)},
+    )
+
+
+def load_correctors(folder: Path, velocity: Field) -> dict[str, Field]:
+    return correctors(velocity, load_improved(folder / _SAMPLER, velocity).transport)
+
+
+def _candidate(solver: str, grid: Grid) -> Candidate:
+    steps = len(grid) - 1
+    even = np.array_equal(grid, time_grid(steps))
+    return Candidate(solver, steps, times=() if even else tuple(grid.tolist()))

@@ -1,0 +1,134 @@
+"""The sampler that `improve` returns, and its file."""
+
+import ast
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from mmjax.errors import UserError
+from mmjax.fields import Field
+from mmjax.fitting.improve.corrections import TRANSPORT, correctors
+from mmjax.fitting.improve.referee import Verdict
+from mmjax.fitting.improve.transport import Transport
+from mmjax.fitting.trials import Entry, Plan, with_plan
+from mmjax.pretrained.own import OwnFlow, same_outputs
+from mmjax.sampling.origin import Origin
+from mmjax.sampling.sampler import Sampler
+from mmjax.storage.legs import read_legs, write_legs
+from mmjax.storage.tensors import read_tensors
+
+
+class Findings(NamedTuple):
+    """The best plain sampler and the best corrected one, on `samples` of fresh noise.
+
+    `real` is as many training examples. `error` is the standard error of the difference in FD.
+    Without any correction worth checking, `corrected` is None.
+    """
+
+    solver: str
+    grid: list[float]
+    samples: int
+    real: Verdict
+    plain: Verdict
+    corrected: Verdict | None = None
+    error: float = 0.0
+
+    @property
+    def gain(self) -> float:
+        return self.plain.fd - self.corrected.fd if self.corrected else 0.0
+
+    @property
+    def helped(self) -> bool:
+        return self.gain > self.error
+
+    @classmethod
+    def from_record(cls, record: list[Any]) -> "Findings":
+        solver, grid, count, real, plain, corrected, error = record
+        verdicts = Verdict(*real), Verdict(*plain), corrected and Verdict(*corrected)
+        return cls(solver, grid, count, *verdicts, error)
+
+    def __str__(self) -> str:
+        plain = f"{self.solver} in {len(self.grid) - 1} steps"
+        scores = f"validation FD {self.plain.fd:.3g}, where real data scores {self.real.fd:.3g}"
+        change = f"by {self.gain:.3g} ± {self.error:.2g}"
+        if self.helped:
+            return f"The best plain sampler, {plain}, has {scores}. Corrections lower it {change}."
+        tried = f" The best correction lowered it {change}." if self.corrected else ""
+        return f"No correction helps. This is the best plain sampler, {plain}: {scores}.{tried}"
+
+
+@dataclass(frozen=True, eq=False)
+class Improved(Sampler):
+    """A sampler that knows how it was found, and can be saved."""
+
+    plan: Plan = field(kw_only=True)
+    transport: Transport | None = field(kw_only=True)
+    findings: Findings = field(kw_only=True)
+
+    @classmethod
+    def of(
+        cls, plain: Sampler, plan: Plan, transport: Transport | None, findings: Findings
+    ) -> "Improved":
+        transport = transport if any(entry.corrector == TRANSPORT for entry in plan) else None
+        sampler = with_plan(plain, correctors(plain.velocity, transport), plan)
+        return cls(**vars(sampler), plan=plan, transport=transport, findings=findings)
+
+    def save(self, path: str | Path) -> None:
+        """Writes one safetensors file, which holds all but the flow."""
+        origin, (legs, labels) = self.origin, self.transport or ([], np.zeros(0, int))
+        conditions, structure = jax.tree.flatten(origin.conditions)
+        arrays = {
+            "labels": labels,
+            "conditions": dict(zip(map(str, range(len(conditions))), conditions, strict=True)),
+        }
+        arrays |= {} if origin.points is None else {"points": origin.points}
+        write_legs(
+            Path(path).expanduser(),
+            legs,
+            self.shape,
+            arrays,
+            solver=self.solver,
+            grid=np.asarray(self.grid).tolist(),
+            plan=self.plan,
+            findings=self.findings,
+            conditions=_literal(structure),
+            probe=probe(self.velocity, self.shape, origin),
+        )
+
+
+def load_improved(path: Path, velocity: Field) -> Improved:
+    if "findings" not in read_tensors(path)[1]:
+        raise UserError(f"{path} is not a sampler that improve returned.")
+    legs, arrays, record = read_legs(path)
+    shape, places = tuple(record["shape"]), ast.literal_eval(record["conditions"])
+    conditions = jax.tree.map(lambda place: arrays["conditions"][str(place)], places)
+    origin = Origin(arrays.get("points"), conditions, shuffle=False)
+    if not same_outputs(probe(velocity, shape, origin), record["probe"]):
+        raise UserError(
+            f"{path} was fitted to another flow: this velocity gives other outputs. "
+            "Pass the one that improve was given, with the same weights, or call improve again."
+        )
+    plain = Sampler(velocity, shape, np.array(record["grid"]), record["solver"], origin=origin)
+    plan = tuple(Entry(*entry) for entry in record["plan"])
+    findings = Findings.from_record(record["findings"])
+    return Improved.of(plain, plan, Transport(legs, arrays["labels"]), findings)
+
+
+def probe(velocity: Field, shape: tuple[int, ...], origin: Origin) -> list[float]:
+    return OwnFlow("the caller", velocity).probe(shape, origin.conditions)
+
+
+def _literal(structure: PyTree) -> str:
+    """Describes a pytree as text that is read back without running code."""
+    text = repr(jax.tree.unflatten(structure, range(structure.num_leaves)))
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise UserError(
+            f"A saved sampler's conditions must be arrays in dicts, lists or tuples, not {text}."
+        ) from None
+    return text

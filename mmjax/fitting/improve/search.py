@@ -1,0 +1,178 @@
+"""The search: the best plain sampler, a cheaper one with corrections, and a check between them."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray, PyTree
+
+from mmjax.errors import UserError, look_up
+from mmjax.fields import BatchLike, Field
+from mmjax.fitting.bulk import DivergenceError
+from mmjax.fitting.improve.corrections import correctors, find_plan
+from mmjax.fitting.improve.improved import Findings, Improved, probe
+from mmjax.fitting.improve.plain import PlainSamplers, Ranked
+from mmjax.fitting.improve.problem import FEWEST, Problem, pose
+from mmjax.fitting.improve.referee import Extract, Referee, Verdict
+from mmjax.fitting.improve.transport import Transport, affordable_stages, fitted_transport
+from mmjax.fitting.trials import Entry, Plan, with_plan
+from mmjax.flows.adapters import calls_in
+from mmjax.flows.solvers import FIXED_STEP_SOLVERS
+from mmjax.randomness import seed_of
+from mmjax.sampling.sampler import Sampler
+from mmjax.storage.files import own_folder
+from mmjax.storage.tensors import digest
+
+# The transport may take this share of the budget, and a denoiser one that is no larger.
+_SHARE = 1 / 4
+_SOLVERS_TO_CORRECT = 3
+
+_log = logging.getLogger(__name__)
+
+
+def improve(
+    velocity: Field,
+    data: BatchLike,
+    *,
+    key: PRNGKeyArray,
+    budget: float,
+    cond: PyTree | None = None,
+    source: BatchLike | None = None,
+    features: Extract | None = None,
+    validation: BatchLike | tuple[BatchLike, PyTree] | None = None,
+    workdir: str | Path | None = None,
+    count: int = 20_000,
+    batch_size: int = 128,
+    solvers: Sequence[str] = tuple(FIXED_STEP_SOLVERS),
+) -> Improved:
+    """Returns the best sampler of a frozen flow that costs at most `budget` evaluations of it.
+
+    Args:
+        velocity: The flow, from t = 0 to data at t = 1.
+        data: A batch of what it should make, in its own space and of any shape.
+        key: The source of all noise in the search.
+        budget: The most that a sample may cost, corrections included.
+        cond: A batched pytree with each example's conditions, if the flow takes any.
+        source: Points that the flow starts from, if not standard normal noise. As many as there
+            are examples stay paired with their conditions.
+        features: Maps a NumPy batch to the rows in which it is judged.
+        validation: Held-out examples, or with `cond` a pair of those and their conditions.
+            By default, 15% of `data`.
+        workdir: A folder in which the search resumes after a kill.
+        count: The samples, and the most examples, that the transport is fitted to. All the work
+            is in proportion to it.
+        batch_size: The most samples that are solved at once.
+        solvers: The solvers to choose from.
+    """
+    check_settings(calls_in(velocity), budget, count, batch_size, solvers)
+    problem = pose(velocity, data, cond, source, validation, count, batch_size, seed_of(key))
+    outputs = probe(velocity, problem.shape, problem.fitting)
+    referee = Referee(problem, features)
+    solvers = [name for name in FIXED_STEP_SOLVERS if name in solvers]
+    inputs = {"probe": outputs, "budget": float(budget), "solvers": solvers}
+    inputs |= _identity(problem, referee) if workdir else {}
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        own_folder(workdir or scratch, "improve", inputs) as folder,
+    ):
+        sampler = _search(replace(problem, folder=folder), referee, budget, solvers)
+    _log.log(logging.INFO if sampler.findings.helped else logging.WARNING, "%s", sampler.findings)
+    return sampler
+
+
+def _search(problem: Problem, referee: Referee, budget: float, solvers: list[str]) -> Improved:
+    plains = PlainSamplers(problem, referee)
+    ranked = plains.rank(solvers, budget)
+    plain = plains.best(ranked)
+
+    def verdicts(purpose: str, count: int) -> list[Verdict]:
+        samples = problem.samples(plain, purpose, count), problem.data.split(False, count)[0]
+        return [referee.verdict(referee.rows(each)) for each in samples]
+
+    found = problem.remember("rivals", lambda: verdicts("trials", problem.share(10)))
+    rivals = Verdict(*found[0]), Verdict(*found[1])
+    base, plan, transport = plain, Plan(), None
+    # A sampler that scores as real data does leaves no gain that could be seen.
+    if rivals[0].fd > rivals[1].fd:
+        base, transport = _base(problem, plains, ranked, plain, budget)
+        fields = correctors(problem.velocity, transport)
+        entries = problem.remember(
+            "plan", lambda: find_plan(problem, referee, base, fields, budget, rivals)
+        )
+        plan = tuple(Entry(*entry) for entry in entries)
+    corrected = with_plan(base, correctors(problem.velocity, transport), plan) if plan else None
+    findings = Findings.from_record(
+        problem.remember("findings", lambda: _compare(problem, referee, plain, corrected))
+    )
+    if not findings.helped:
+        base, plan = plain, ()
+    return Improved.of(replace(base, origin=problem.fitting), plan, transport, findings)
+
+
+def _base(
+    problem: Problem, plains: PlainSamplers, ranked: list[Ranked], plain: Sampler, budget: float
+) -> tuple[Sampler, Transport | None]:
+    """Returns the best plain sampler that leaves room for corrections, and its transport."""
+    # A denoiser is a call of the flow and a little arithmetic.
+    denoising = 1.01 * calls_in(problem.velocity)
+    left = budget - denoising * (denoising <= 1.02 * _SHARE * budget)
+    room = left - affordable_stages(problem, _SHARE * budget)[1]
+    base = plain
+    if plain.cost > room:
+        leaders = [
+            each.sampler.solver for each in ranked if plains.steps_within(each.sampler.solver, room)
+        ]
+        base = next(
+            iter(plains.rank(leaders[:_SOLVERS_TO_CORRECT], room)), Ranked(0, plain)
+        ).sampler
+    stages, _ = affordable_stages(problem, left - base.cost)
+    return base, fitted_transport(problem, base, stages) if stages else None
+
+
+def _compare(
+    problem: Problem, referee: Referee, plain: Sampler, corrected: Sampler | None
+) -> Findings:
+    """Judges both on noise that the search has not seen."""
+    count = problem.share(5)
+    rows = referee.rows(problem.samples(plain, "check", count))
+    real = referee.verdict(referee.rows(problem.data.split(False, count)[0]))
+    findings = Findings(plain.solver, plain.grid.tolist(), count, real, referee.verdict(rows))
+    if corrected is None:
+        return findings
+    try:
+        others = referee.rows(problem.samples(corrected, "check", count))
+    except DivergenceError:
+        return findings
+    error = referee.standard_error(rows, others)
+    return findings._replace(corrected=referee.verdict(others), error=error)
+
+
+def check_settings(
+    calls: int, budget: float, count: int, batch_size: int, solvers: Sequence[str]
+) -> None:
+    """`calls` are those of the flow in one evaluation of the velocity."""
+    if isinstance(solvers, str) or not solvers:
+        raise UserError(f"solvers must be a list of names, not {solvers!r}.")
+    methods = (look_up(FIXED_STEP_SOLVERS, name, "solver") for name in solvers)
+    least = calls * min(method.calls_per_step for method in methods)
+    if not (isinstance(budget, Real) and least <= budget < math.inf):
+        raise UserError(
+            f"budget must be a number from {least} up, which buys a step, not {budget!r}."
+        )
+    for name, value, lowest in [("count", count, 2 * FEWEST), ("batch_size", batch_size, 1)]:
+        if not isinstance(value, int | np.integer) or value < lowest:
+            raise UserError(f"{name} must be a whole number from {lowest} up, not {value!r}.")
+
+
+def _identity(problem: Problem, referee: Referee) -> dict[str, Any]:
+    few = problem.validation.split(False, FEWEST)[0]
+    parts = problem.data, problem.validation, problem.fitting, problem.judging, referee.rows(few)
+    arrays = {str(n): np.asarray(part) for n, part in enumerate(jax.tree.leaves(parts))}
+    return {"arrays": digest(arrays), "count": problem.count, "seed": problem.seed}

@@ -1,0 +1,103 @@
+"""The sliced corrector at the last time, with a pyramid of as many directions as a cost allows."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Int, PyTree
+
+from mmjax.correctors.sliced import fit_transport, replay
+from mmjax.fields import Batch, Field, Time
+from mmjax.fitting.improve.problem import Examples, Problem
+from mmjax.fitting.marginals import Ends, fill_store
+from mmjax.fitting.progress import progress_bar
+from mmjax.flows.integrate import time_grid
+from mmjax.randomness import derive_seed
+from mmjax.sampling.cost import operations
+from mmjax.sampling.origin import are_classes
+from mmjax.sampling.sampler import Sampler
+from mmjax.sliced.leg import Leg, Points, blank_leg
+from mmjax.sliced.pyramid import Stage, as_grid, plan
+from mmjax.storage.legs import read_legs, write_legs
+from mmjax.storage.marginal_store import MarginalStore
+
+_KNOTS = 16
+# A direction for each dimension and this many examples, within limits.
+_EXAMPLES_A_SWEEP = 50
+_DIRECTIONS = 2_000, 10**6
+# With more, a class has too few examples and knots to be moved apart from the others.
+_MOST_CLASSES = 32
+
+
+class Transport(NamedTuple):
+    """Its `labels` are the classes that it tells apart. It ignores any other conditions."""
+
+    legs: list[Leg]
+    labels: Int[np.ndarray, " classes"]
+
+    @property
+    def field(self) -> Field:
+        return Partial(_displacement, self.legs, jnp.asarray(self.labels))
+
+
+def _displacement(
+    legs: list[Leg], labels: Int[Array, " classes"], t: Time, x: Batch, cond: PyTree | None = None
+) -> Batch:
+    return replay(legs, _points(labels, x, cond)) - x
+
+
+def _points(labels: Int[Array | np.ndarray, " classes"], x: Batch, cond: PyTree) -> Points:
+    return Points(x, jnp.searchsorted(labels, cond, method="compare_all") if len(labels) else None)
+
+
+def affordable_stages(problem: Problem, cost: float) -> tuple[list[Stage], float]:
+    """Returns the stages that the data can support, thinned to that `cost`, and what they cost."""
+    grid, labels, particles = as_grid(problem.shape), _labels(problem.data), _particles(problem)
+    examples = min(particles, 2 * len(problem.data.x))
+    directions = np.clip(math.prod(grid) * examples / _EXAMPLES_A_SWEEP, *_DIRECTIONS)
+    unit, before = problem.plain("euler", time_grid(1)).operations_a_call, None
+    while (stages := plan(grid, math.ceil(directions), particles)) != before:
+        blank = Transport([blank_leg(stage, len(labels), _KNOTS) for stage in stages], labels)
+        needed = operations(blank.field, problem.shape, problem.fitting.conditions) / unit
+        if needed <= cost:
+            return stages, needed
+        directions, before = directions * 0.97 * max(cost, 0) / needed + 1e-9, stages
+    return [], 0.0
+
+
+def fitted_transport(problem: Problem, base: Sampler, stages: list[Stage]) -> Transport:
+    """Fits the transport from the samples of `base` to the data."""
+    path, labels = problem.folder / "transport.safetensors", _labels(problem.data)
+    if not path.exists():
+        sides = _forward(problem, base), problem.data
+        forward, backward = (_points(labels, jnp.asarray(x), cond) for x, cond in sides)
+        seed = [derive_seed(problem.seed, "transport")]
+        with progress_bar("transport", "directions", sum(s.directions for s in stages)) as bar:
+            legs = fit_transport(forward, backward, stages, seed, knots=_KNOTS, on_step=bar.update)
+        write_legs(path, legs, problem.shape)
+    return Transport(read_legs(path)[0], labels)
+
+
+def _forward(problem: Problem, base: Sampler) -> Examples:
+    key, count, origin = problem.key("forward"), _particles(problem), problem.fitting
+    store = MarginalStore(problem.folder / "forward", (1, count, *problem.shape))
+
+    def ends(start: int, stop: int) -> Ends:
+        x, _, cond = origin.start(key, np.arange(start, stop), problem.shape)
+        return x, cond
+
+    sampler, size = replace(base, origin=origin), problem.batch_size
+    fill_store(store, sampler, ends, [base.steps], backwards=False, batch_size=size)
+    return Examples(store.read(np.zeros(count, int), np.arange(count)), origin.cond(key, count))
+
+
+def _particles(problem: Problem) -> int:
+    return problem.count if problem.fitting.points is None else len(problem.fitting.points)
+
+
+def _labels(data: Examples) -> Int[np.ndarray, " classes"]:
+    labels = np.unique(np.asarray(data.cond)) if are_classes(data.cond) else np.zeros(0, int)
+    return labels if len(labels) <= _MOST_CLASSES else labels[:0]

@@ -1,0 +1,25 @@
+import jax
+import numpy as np
+import pytest
+
+import mmjax
+from mmjax.randomness import derive_seed
+from tests.helpers import tiny_config
+
+
+def test_a_budget_adds_the_improved_sampler_and_its_plain_rival_to_a_run(workdir):
+    config = tiny_config()
+    config.correctors, config.schedule.presets, config.diagnosis.count = (), (), 16
+    config.improve.update(budget=40.0, count=2_560, solvers=("ab2",))
+    results = mmjax.run(config, workdir)
+    rows = {row["name"]: row for row in results["rows"]}
+    row = rows[results["chosen"]]
+    assert row["name"].endswith("+improved")
+    assert row["metrics"]["swd"] < rows[row["baseline"]]["metrics"]["swd"]
+    assert results["improve"]["summary"] in (workdir / "report.html").read_text()
+
+    sampler = mmjax.load(workdir)
+    assert row["cost"] == pytest.approx(sampler.cost, abs=1e-3)
+    assert sampler.cost <= 40
+    samples = sampler(jax.random.key(derive_seed(0, "evaluation")), 256)
+    np.testing.assert_allclose(samples, np.load(workdir / row["samples"])["samples"], atol=1e-4)

@@ -1,0 +1,81 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mmjax
+from mmjax.correctors.denoiser import denoiser_displacement
+from mmjax.fitting.improve.problem import pose
+from mmjax.fitting.improve.referee import Referee
+from mmjax.flows.grids import bent_grid, fit_grid
+from mmjax.metrics.components import fit_components
+from mmjax.metrics.frechet import fit_gaussian, frechet_distance
+from mmjax.sampling.cost import operations
+from mmjax.sliced.leg import Points, blank_leg, fit_leg
+from mmjax.sliced.pyramid import Stage
+from tests.helpers import MEAN, STD, Counted, gaussian_velocity
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(4_000, 2)).astype(np.float32)
+
+
+@given(st.integers(1, 40), st.lists(st.floats(-2.5, 2.5), max_size=2))
+def test_any_bends_give_a_rising_grid_from_0_to_1(steps, bends):
+    grid = bent_grid(steps, np.array(bends))
+    assert (len(grid), grid[0], grid[-1]) == (steps + 1, 0, 1)
+    assert np.all(np.diff(grid) > 0)
+
+
+def test_a_fitted_grid_is_dense_where_the_velocity_turns():
+    def miss(grid):
+        x = mmjax.sample(lambda t, x: 0 * x + 6 * t**5, X[:1], times=grid, solver="euler")
+        return np.ravel(x - X[:1] - 1)
+
+    grid = fit_grid(miss, 8)
+    assert np.diff(grid)[0] > 3 * np.diff(grid)[-1]
+    assert abs(miss(grid)[0]) < 2 / 3 * abs(miss(np.linspace(0, 1, 9))[0])
+
+
+def test_the_multistep_solver_is_exact_for_a_linear_rate_on_any_grid_after_its_first_step():
+    flow = Counted(lambda t, x: 0 * x + 2 * t)
+    x = mmjax.sample(flow, X[:1], times=[0, 0.1, 0.7, 0.75, 1], solver="ab2")
+    np.testing.assert_allclose(x - X[:1], 1 - 0.1**2, atol=1e-6)
+    assert flow.times == pytest.approx([0, 0.1, 0.7, 0.75])
+
+
+def test_the_flows_own_denoiser_is_tweedies():
+    moved = X + denoiser_displacement(gaussian_velocity, 0.3, 1.0, X)
+    np.testing.assert_allclose(moved, MEAN + STD**2 / (STD**2 + 0.3**2) * (X - MEAN), atol=1e-5)
+
+
+def test_a_blank_leg_takes_the_arithmetic_of_a_fitted_one():
+    images, stage = (
+        Points(jnp.asarray(X.reshape(-1, 4, 4, 1)), jnp.arange(500) % 3),
+        Stage((2, 2, 1), 2, 3),
+    )
+    legs = fit_leg(images, images, stage, [0], knots=8)[0], blank_leg(stage, 3, 8)
+    fields = (lambda t, x, classes, leg=leg: leg(Points(x, classes)).x for leg in legs)
+    fitted, blank = (operations(field, (4, 4, 1), images.classes) for field in fields)
+    assert fitted == blank > 0
+
+
+def test_components_keep_the_widest_directions_and_see_more_than_moments_in_the_plane():
+    wide = RANDOM.normal(size=(2_000, 100)) * np.where(np.arange(100) < 64, 3, 0.1)
+    assert fit_components(wide)(wide).var(axis=0).sum() == pytest.approx(64 * 9, rel=0.02)
+    features, corners = fit_components(X), np.sign(X)
+    same, other = (
+        frechet_distance(fit_gaussian([features(X[:2_000])]), fit_gaussian([features(rows)]))
+        for rows in (X[2_000:], corners[2_000:])
+    )
+    assert other > 10 * same
+
+
+def test_the_error_bar_is_the_spread_of_the_gain_over_fresh_draws():
+    gains, errors = [], []
+    for reference, noise in RANDOM.normal(size=(200, 2, 100, 2)).astype(np.float32):
+        problem = pose(None, X[:20], None, None, reference, 100, 100, 0)
+        referee = Referee(problem, lambda x: x)
+        gains.append(referee.fd(noise + 1) - referee.fd(noise + 0.5))
+        errors.append(referee.standard_error(noise + 1, noise + 0.5))
+    assert np.mean(errors) == pytest.approx(np.std(gains), rel=0.15)
