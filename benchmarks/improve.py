@@ -2,7 +2,8 @@
 
     python benchmarks/improve.py runs/fashion_score --dearer=20 --picture=improve.png
 
-The workdir gives the flow and the data, and keeps what is fitted and sampled here.
+The workdir gives the flow and the data, and keeps the plain samples. It is for labelled images,
+and budgets from 4 up.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from mmjax.data.units import Units
 from mmjax.experiment.features import load_features
 from mmjax.experiment.judge import Judge
 from mmjax.experiment.report.pictures import mosaic
-from mmjax.experiment.workdir import stored_config
+from mmjax.experiment.workdir import finished_results, stored_config
 from mmjax.fitting.bulk import sample_batches
 from mmjax.flows.grids import fit_grid
 from mmjax.flows.solvers import FIXED_STEP_SOLVERS
@@ -36,16 +37,18 @@ SAMPLES, SCREENED, BATCH = 5_000, 2_000, 125
 
 class Bench:
     def __init__(self, workdir: Path) -> None:
-        self.workdir, self.config = workdir, stored_config(workdir)
-        self.splits = split_source(read_source(self.config.data.source))
+        self.workdir, data = workdir, stored_config(workdir).data
+        self.splits = split_source(
+            read_source(data.source, data.image_size, data.crop), data.validation_fraction
+        )
         self.units = Units.fit(self.splits.train, standardise=False)
         self.velocity = mmjax.load_flow(workdir)
         self.data = self.units.encode(self.splits.train[:])
         features = load_features("classifier", "", self.splits.train, self.units)
         self.judge = Judge(self.splits.test, features)
         self.neighbours = NearestNeighbors(n_neighbors=1).fit(rows(self.data))
-        self.folder = workdir / "benchmark"
-        self.folder.mkdir(exist_ok=True)
+        self.folder = workdir / "benchmark" / finished_results(workdir)["networks"]["flow"]
+        self.folder.mkdir(parents=True, exist_ok=True)
 
     def plain(self, solver: str, grid: np.ndarray) -> mmjax.Sampler:
         return mmjax.Sampler(self.velocity, self.units.shape, np.asarray(grid), solver)
@@ -70,7 +73,8 @@ class Bench:
     def best_plain(self, cost: int) -> tuple[str, mmjax.Sampler]:
         """Picks by the test data, on other noise than is reported, which favours the rival."""
         samplers = {
-            f"midpoint x {cost // 2}": self.plain("midpoint", np.linspace(0, 1, cost // 2 + 1))
+            f"midpoint x {steps}": self.plain("midpoint", np.linspace(0, 1, steps + 1))
+            for steps in (cost // 4, cost // 2)
         }
         fine = draw(self.plain("midpoint", np.linspace(0, 1, 65)), 99, 32)
         for solver, method in FIXED_STEP_SOLVERS.items():
@@ -143,7 +147,7 @@ def main() -> None:
     samples["improve"] = []
     for seed in seeds:
         started, key = time.perf_counter(), jax.random.key(seed)
-        options = {"budget": flags.budget, "validation": validation, "workdir": bench.folder}
+        options = {"budget": flags.budget, "validation": validation}
         found = mmjax.improve(bench.velocity, bench.data, key=key, **options)
         print(f"Seed {seed}: {time.perf_counter() - started:.0f} s. {found.findings}")
         euler = bench.plain("euler", np.linspace(0, 1, flags.budget + 1))

@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     config.flow.update(train_steps=16_000, learning_rate=5e-3)
     config.sampler.update(solver="midpoint", steps=1)
     config.marginals.forward_count = 20_000
-    config.score.update(train_steps=1_000, sigma=0.1)
+    config.score.update(at_steps=(1,), train_steps=1_000, sigma=0.1)
     # With 1,222 training images, the classifier needs blurred inputs not to learn them by heart.
     config.classifier.update(at_steps=(1,), input_noise=0.6, clip_final=True)
     config.classifier.update(train_steps=3_000, batch_size=64, pgd_steps=1, pgd_radius=0.005)

@@ -14,7 +14,8 @@ def get_config(*studies: str) -> ConfigDict:
     config = load_config("digits")
     config.studies = studies or _STUDIES
     config.sampler.steps = 4
-    config.correctors, config.classifier.at_steps = ("score", "classifier"), ()
+    config.correctors = ("score", "classifier")
+    config.score.at_steps = config.classifier.at_steps = ()
     config.classifier.train_steps = 4_000
     config.schedule.count = 2_000
     config.evaluation.update(solvers=("midpoint", "rk4"), plain_budgets=())

@@ -45,14 +45,21 @@ def as_state(x: BatchLike) -> Batch:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def bind(field: Field, cond: PyTree | None) -> Field:
-    """Returns `field` as a pytree function of `(t, x)` that keeps x's shape and dtype."""
+def hashable(field: Field) -> Field:
+    """jit keys on the callable, and some, such as a bound Linen module, cannot be keys.
+
+    Those get a new wrapper, which is compiled anew, so long work should ask only once.
+    """
     try:
         hash(tuple(leaf for leaf in jax.tree.leaves(field) if callable(leaf)))
     except TypeError:
-        # jit keys on the callable, and some, such as a bound Linen module, cannot be keys.
-        field = functools.partial(field)
-    return Partial(_evaluate, field, () if cond is None else (cond,))
+        return functools.partial(field)
+    return field
+
+
+def bind(field: Field, cond: PyTree | None) -> Field:
+    """Returns `field` as a pytree function of `(t, x)` that keeps x's shape and dtype."""
+    return Partial(_evaluate, hashable(field), () if cond is None else (cond,))
 
 
 def _evaluate(field: Field, conditions: tuple[PyTree, ...], t: Time, x: Batch) -> Batch:

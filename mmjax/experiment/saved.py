@@ -40,7 +40,11 @@ class SavedRun(NamedTuple):
 
 
 def load(
-    workdir: str | Path, velocity: Field | None = None, *, row: str | None = None
+    workdir: str | Path,
+    velocity: Field | None = None,
+    *,
+    row: str | None = None,
+    check_flow: bool = True,
 ) -> Sampler | SlicedFlow:
     """Returns the sampler or sliced flow that a run chose, or that of another `row`.
 
@@ -53,7 +57,7 @@ def load(
         raise UserError(
             f"Cannot load {path}. Give a saved sampler with its velocity, or a workdir alone."
         )
-    return load_improved(path, velocity)
+    return load_improved(path, velocity, check_flow)
 
 
 def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False) -> SavedRun:

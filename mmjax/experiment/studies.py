@@ -60,7 +60,7 @@ def _parallel(config: ConfigDict) -> Points:
 def _flow_corrector(config: ConfigDict) -> Points:
     whole = _searching(config, "whole") | {"correctors": ("flow_corrector",)}
     return {
-        f"{name} time, {steps} steps": whole
+        f"{name} time, steps={steps}": whole
         | {"flow_corrector.at_steps": (step,), "flow_corrector.steps": steps}
         for name, step in [("first", 0), ("last", -1)]
         for steps in _CORRECTOR_STEPS

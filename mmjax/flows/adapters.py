@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from mmjax.fields import NO_CLASS, Batch, Field, Scalar, Time
+from mmjax.fields import NO_CLASS, Batch, Field, Scalar, Time, hashable
 
 # From the network's output and its input x = signal·data + noise·ε, to (data, ε).
 Prediction: TypeAlias = Callable[[Batch, Batch, Scalar, Scalar], tuple[Batch, Batch]]
@@ -46,7 +46,7 @@ def classifier_free(velocity: Field, scale: ArrayLike, null: PyTree = NO_CLASS) 
 
     `null` stands for no condition: one example's, or a number to fill all of it with.
     """
-    return _Guided(velocity, scale, null)
+    return _Guided(hashable(velocity), scale, null)
 
 
 def calls_in(velocity: Field) -> int:

@@ -3,6 +3,7 @@
 import logging
 import shutil
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,7 +76,19 @@ def test_corrections_that_the_validation_data_dislikes_are_dropped(caplog):
     with caplog.at_level(logging.WARNING):
         sampler = mmjax.improve(FLOW, BENT, validation=RIGHT[::-1], **SMALL)
     assert (sampler.corrections, sampler.solver) == ((), "ab2")
-    assert "No correction helps" in caplog.text
+    assert "returned as it is" in caplog.text
+
+
+def test_a_flow_too_cheap_for_any_transport_says_so_and_a_bound_module_compiles_once():
+    class Flow(nn.Module):
+        def __call__(self, t, x):
+            traces.append(t)
+            return gaussian_velocity(t, x)
+
+    traces, options = [], SMALL | {"budget": 2, "batch_size": 8, "solvers": ["euler"]}
+    sampler = mmjax.improve(Flow().bind({}), BENT, **options)
+    assert "costs more than the budget leaves" in str(sampler.findings)
+    assert len(traces) < 20
 
 
 def test_conditions_go_with_their_samples_and_into_the_file(tmp_path):
@@ -86,8 +99,8 @@ def test_conditions_go_with_their_samples_and_into_the_file(tmp_path):
     data = RIGHT + np.float32(classes[:, None] == 9)
     mmjax.improve(flow, data, cond=classes, **SMALL).save(tmp_path / "a")
     sampler = mmjax.load(tmp_path / "a", flow)
-    means = [sampler(FRESH, 500, cond=np.full(500, label)).mean() for label in (4, 9)]
-    np.testing.assert_allclose(means, [MEAN, MEAN + 1], atol=0.1)
+    means = [sampler(FRESH, 500, cond=np.full(500, label)).mean() for label in (4, 9, 6)]
+    np.testing.assert_allclose(means, [MEAN, MEAN + 1, MEAN], atol=0.1)
     assert sampler(FRESH, 500).mean() == pytest.approx(MEAN + 0.5, abs=0.1)
 
 

@@ -43,7 +43,8 @@ def study_columns(results: dict[str, Any], study: dict[str, Any]) -> dict[str, l
     lines, shown = [], []
     for label, point in study["points"].items():
         real, *others = _lines(results | point, study_rows(point))
-        lines += [{"Setting": label} | line for line in [real] * (real not in shown) + others]
+        setting = {"Setting": label} if len(study["points"]) > 1 else {}
+        lines += [setting | line for line in [real] * (real not in shown) + others]
         shown.append(real)
     return _as_columns(lines)
 

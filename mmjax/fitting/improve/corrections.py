@@ -69,7 +69,10 @@ def find_plan(
             if with_plan(base, fields, longer).cost > budget:
                 return
             tried = [add_correction(trials, plan, name, steps, _BETAS, True) for name in _DENOISERS]
-            if trials.score(best := min(tried, key=trials.score)) >= trials.score(plan) - _LEAST_GAIN:
+            if (
+                trials.score(best := min(tried, key=trials.score))
+                >= trials.score(plan) - _LEAST_GAIN
+            ):
                 return
             yield (plan := best)
 

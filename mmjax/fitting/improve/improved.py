@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from mmjax.errors import UserError
-from mmjax.fields import Field
+from mmjax.fields import Field, hashable
 from mmjax.fitting.improve.corrections import TRANSPORT, correctors
 from mmjax.fitting.improve.referee import Verdict
 from mmjax.fitting.improve.transport import Transport
@@ -26,7 +26,7 @@ class Findings(NamedTuple):
     """The best plain sampler and the best corrected one, on `samples` of fresh noise.
 
     `real` is as many training examples. `error` is the standard error of the difference in FD.
-    Without any correction worth checking, `corrected` is None.
+    Without any correction worth checking, `corrected` is None, and `reason` says why.
     """
 
     solver: str
@@ -36,6 +36,7 @@ class Findings(NamedTuple):
     plain: Verdict
     corrected: Verdict | None = None
     error: float = 0.0
+    reason: str = ""
 
     @property
     def gain(self) -> float:
@@ -47,18 +48,25 @@ class Findings(NamedTuple):
 
     @classmethod
     def from_record(cls, record: list[Any]) -> "Findings":
-        solver, grid, count, real, plain, corrected, error = record
+        solver, grid, count, real, plain, corrected, *rest = record
         verdicts = Verdict(*real), Verdict(*plain), corrected and Verdict(*corrected)
-        return cls(solver, grid, count, *verdicts, error)
+        return cls(solver, grid, count, *verdicts, *rest)
 
     def __str__(self) -> str:
-        plain = f"{self.solver} in {len(self.grid) - 1} steps"
-        scores = f"validation FD {self.plain.fd:.3g}, where real data scores {self.real.fd:.3g}"
-        change = f"by {self.gain:.3g} ± {self.error:.2g}"
-        if self.helped:
-            return f"The best plain sampler, {plain}, has {scores}. Corrections lower it {change}."
-        tried = f" The best correction lowered it {change}." if self.corrected else ""
-        return f"No correction helps. This is the best plain sampler, {plain}: {scores}.{tried}"
+        plain, corrected = self.plain, self.corrected
+        text = (
+            f"The best plain sampler, {self.solver} in {len(self.grid) - 1} steps, has validation "
+            f"FD {plain.fd:.3g}, where real data has {self.real.fd:.3g}. "
+        )
+        change = f"{self.gain:.3g} ± {self.error:.2g}"
+        if corrected and self.helped:
+            return (
+                f"{text}Corrections lower that by {change}, and take precision from "
+                f"{plain.precision:.2f} to {corrected.precision:.2f} and recall from "
+                f"{plain.recall:.2f} to {corrected.recall:.2f}."
+            )
+        reason = f"the best correction's gain is only {change}" if corrected else self.reason
+        return f"{text}It is returned as it is, because {reason}."
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +88,7 @@ class Improved(Sampler):
     def save(self, path: str | Path) -> None:
         """Writes one safetensors file, which holds all but the flow."""
         origin, (legs, labels) = self.origin, self.transport or ([], np.zeros(0, int))
-        conditions, structure = jax.tree.flatten(origin.conditions)
+        conditions = jax.tree.leaves(origin.conditions)
         arrays = {
             "labels": labels,
             "conditions": dict(zip(map(str, range(len(conditions))), conditions, strict=True)),
@@ -95,22 +103,24 @@ class Improved(Sampler):
             grid=np.asarray(self.grid).tolist(),
             plan=self.plan,
             findings=self.findings,
-            conditions=_literal(structure),
+            conditions=as_literal(origin.conditions),
             probe=probe(self.velocity, self.shape, origin),
         )
 
 
-def load_improved(path: Path, velocity: Field) -> Improved:
+def load_improved(path: Path, velocity: Field, check_flow: bool = True) -> Improved:
+    velocity = hashable(velocity)
     if "findings" not in read_tensors(path)[1]:
         raise UserError(f"{path} is not a sampler that improve returned.")
     legs, arrays, record = read_legs(path)
     shape, places = tuple(record["shape"]), ast.literal_eval(record["conditions"])
     conditions = jax.tree.map(lambda place: arrays["conditions"][str(place)], places)
     origin = Origin(arrays.get("points"), conditions, shuffle=False)
-    if not same_outputs(probe(velocity, shape, origin), record["probe"]):
+    if check_flow and not same_outputs(probe(velocity, shape, origin), record["probe"]):
         raise UserError(
             f"{path} was fitted to another flow: this velocity gives other outputs. "
-            "Pass the one that improve was given, with the same weights, or call improve again."
+            "Pass the one that improve was given, with the same weights, or call improve again. "
+            "If it only rounds otherwise on this device, pass check_flow=False."
         )
     plain = Sampler(velocity, shape, np.array(record["grid"]), record["solver"], origin=origin)
     plan = tuple(Entry(*entry) for entry in record["plan"])
@@ -122,9 +132,10 @@ def probe(velocity: Field, shape: tuple[int, ...], origin: Origin) -> list[float
     return OwnFlow("the caller", velocity).probe(shape, origin.conditions)
 
 
-def _literal(structure: PyTree) -> str:
-    """Describes a pytree as text that is read back without running code."""
-    text = repr(jax.tree.unflatten(structure, range(structure.num_leaves)))
+def as_literal(conditions: PyTree) -> str:
+    """Describes a pytree's structure as text that is read back without running code."""
+    leaves, structure = jax.tree.flatten(conditions)
+    text = repr(jax.tree.unflatten(structure, range(len(leaves))))
     try:
         ast.literal_eval(text)
     except (ValueError, SyntaxError):

@@ -57,7 +57,8 @@ class PlainSamplers:
         if not ranked:
             raise UserError(
                 "Every solver reached NaN or infinite values. Check that the velocity goes from "
-                "noise at t = 0 to data at t = 1, or raise the budget."
+                "noise at t = 0 to data at t = 1, and that any features= take samples beyond the "
+                "data's range, or raise the budget."
             )
         best = ranked[0]
         for steps in range(best.sampler.steps - 1, 0, -max(1, best.sampler.steps // 8)):

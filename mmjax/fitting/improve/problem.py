@@ -16,7 +16,7 @@ from mmjax.fields import BatchLike, Field, as_state
 from mmjax.fitting.bulk import sample_batches
 from mmjax.flows.integrate import Grid
 from mmjax.randomness import derive_seed
-from mmjax.sampling.origin import Origin
+from mmjax.sampling.origin import Origin, are_classes
 from mmjax.sampling.sampler import Sampler
 from mmjax.storage.files import read_record, write_record
 
@@ -118,7 +118,8 @@ def pose(
             )
         given = Examples.checked("validation", *(validation if cond is not None else [validation]))
         held, _ = given.split(False, count)
-    fitting = judging = Origin(None, fitted.cond)
+    # All the classes, since a rare one may be missing from the examples that are fitted to.
+    fitting = judging = Origin(None, cond if are_classes(cond) else fitted.cond)
     parts = {"data": fitted, "validation": held}
     if source is not None:
         paired = cond if np.shape(source)[:1] == np.shape(data)[:1] else None

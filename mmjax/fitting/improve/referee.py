@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from mmjax.errors import UserError
+from mmjax.fitting.bulk import DivergenceError
 from mmjax.fitting.improve.problem import Examples, Problem
 from mmjax.metrics.components import Rows, fit_components
 from mmjax.metrics.frechet import fit_gaussian, frechet_distance
@@ -66,7 +67,13 @@ class Referee:
         parts = [np.asarray(self._features(x[n : n + size])) for n in range(0, len(x), size)]
         if any(part.ndim < 2 for part in parts) or sum(map(len, parts)) != len(x):
             raise UserError("features= must return a row of numbers for each example of a batch.")
-        return np.concatenate(parts).reshape(len(x), -1)
+        rows = np.concatenate(parts).reshape(len(x), -1)
+        if not np.isfinite(rows).all():
+            raise DivergenceError(
+                "features= gave NaN or infinite values. It must also take samples that lie "
+                "beyond the data's range."
+            )
+        return rows
 
 
 def _coder(examples: Examples, spread: float) -> Callable[[Examples], Rows]:

@@ -14,10 +14,10 @@ import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from mmjax.errors import UserError, look_up
-from mmjax.fields import BatchLike, Field
+from mmjax.fields import BatchLike, Field, hashable
 from mmjax.fitting.bulk import DivergenceError
 from mmjax.fitting.improve.corrections import correctors, find_plan
-from mmjax.fitting.improve.improved import Findings, Improved, probe
+from mmjax.fitting.improve.improved import Findings, Improved, as_literal, probe
 from mmjax.fitting.improve.plain import PlainSamplers, Ranked
 from mmjax.fitting.improve.problem import FEWEST, Problem, pose
 from mmjax.fitting.improve.referee import Extract, Referee, Verdict
@@ -30,7 +30,7 @@ from mmjax.sampling.sampler import Sampler
 from mmjax.storage.files import own_folder
 from mmjax.storage.tensors import digest
 
-# The transport may take this share of the budget, and a denoiser one that is no larger.
+# The most of the budget that the flow's steps give up for a transport, and for a denoiser.
 _SHARE = 1 / 4
 _SOLVERS_TO_CORRECT = 3
 
@@ -72,9 +72,15 @@ def improve(
         solvers: The solvers to choose from.
     """
     check_settings(calls_in(velocity), budget, count, batch_size, solvers)
-    problem = pose(velocity, data, cond, source, validation, count, batch_size, seed_of(key))
-    outputs = probe(velocity, problem.shape, problem.fitting)
+    problem = pose(
+        hashable(velocity), data, cond, source, validation, count, batch_size, seed_of(key)
+    )
+    outputs = probe(problem.velocity, problem.shape, problem.fitting)
     referee = Referee(problem, features)
+    try:
+        as_literal(problem.data.cond)
+    except UserError as error:
+        _log.warning("The result can be used, but not saved. %s", error)
     solvers = [name for name in FIXED_STEP_SOLVERS if name in solvers]
     inputs = {"probe": outputs, "budget": float(budget), "solvers": solvers}
     inputs |= _identity(problem, referee) if workdir else {}
@@ -99,7 +105,7 @@ def _search(problem: Problem, referee: Referee, budget: float, solvers: list[str
     found = problem.remember("rivals", lambda: verdicts("trials", problem.share(10)))
     rivals = Verdict(*found[0]), Verdict(*found[1])
     base, plan, transport = plain, Plan(), None
-    # A sampler that scores as real data does leaves no gain that could be seen.
+    reason = "it already scores as real data does"
     if rivals[0].fd > rivals[1].fd:
         base, transport = _base(problem, plains, ranked, plain, budget)
         fields = correctors(problem.velocity, transport)
@@ -107,9 +113,14 @@ def _search(problem: Problem, referee: Referee, budget: float, solvers: list[str
             "plan", lambda: find_plan(problem, referee, base, fields, budget, rivals)
         )
         plan = tuple(Entry(*entry) for entry in entries)
+        reason = "no correction helps"
+        if not transport:
+            reason = "beside this flow's arithmetic, a transport costs more than the budget leaves"
     corrected = with_plan(base, correctors(problem.velocity, transport), plan) if plan else None
     findings = Findings.from_record(
-        problem.remember("findings", lambda: _compare(problem, referee, plain, corrected))
+        problem.remember(
+            "findings", lambda: _compare(problem, referee, plain, corrected)._replace(reason=reason)
+        )
     )
     if not findings.helped:
         base, plan = plain, ()

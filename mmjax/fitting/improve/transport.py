@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Int, PyTree
 
 from mmjax.correctors.sliced import fit_transport, replay
-from mmjax.fields import Batch, Field, Time
+from mmjax.fields import Batch, Field, Time, per_example
 from mmjax.fitting.improve.problem import Examples, Problem
 from mmjax.fitting.marginals import Ends, fill_store
 from mmjax.fitting.progress import progress_bar
@@ -46,7 +46,11 @@ class Transport(NamedTuple):
 def _displacement(
     legs: list[Leg], labels: Int[Array, " classes"], t: Time, x: Batch, cond: PyTree | None = None
 ) -> Batch:
-    return replay(legs, _points(labels, x, cond)) - x
+    moves = replay(legs, _points(labels, x, cond)) - x
+    if not len(labels):
+        return moves
+    # A class that it was not fitted to is left alone.
+    return jnp.where(per_example(jnp.isin(jnp.asarray(cond), labels), x), moves, 0)
 
 
 def _points(labels: Int[Array | np.ndarray, " classes"], x: Batch, cond: PyTree) -> Points:
@@ -58,14 +62,16 @@ def affordable_stages(problem: Problem, cost: float) -> tuple[list[Stage], float
     grid, labels, particles = as_grid(problem.shape), _labels(problem.data), _particles(problem)
     examples = min(particles, 2 * len(problem.data.x))
     directions = np.clip(math.prod(grid) * examples / _EXAMPLES_A_SWEEP, *_DIRECTIONS)
-    unit, before = problem.plain("euler", time_grid(1)).operations_a_call, None
-    while (stages := plan(grid, math.ceil(directions), particles)) != before:
+    unit = problem.plain("euler", time_grid(1)).operations_a_call
+    while True:
+        stages = plan(grid, math.ceil(directions), particles)
         blank = Transport([blank_leg(stage, len(labels), _KNOTS) for stage in stages], labels)
         needed = operations(blank.field, problem.shape, problem.fitting.conditions) / unit
         if needed <= cost:
             return stages, needed
-        directions, before = directions * 0.97 * max(cost, 0) / needed + 1e-9, stages
-    return [], 0.0
+        if cost <= 0 or all(stage.steps == 1 for stage in stages):
+            return [], 0.0
+        directions *= 0.97 * cost / needed
 
 
 def fitted_transport(problem: Problem, base: Sampler, stages: list[Stage]) -> Transport:
