@@ -14,11 +14,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from scipy.linalg import fractional_matrix_power
 from sklearn.neighbors import NearestNeighbors
 from tabulate import tabulate
 
 import mmjax
+from mmjax.correctors.affine import fit_affine
 from mmjax.data.dataset import Dataset, Subset
 from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
@@ -90,10 +90,8 @@ class Bench:
     def affine(self, name: str, plain: mmjax.Sampler) -> Callable[[np.ndarray], np.ndarray]:
         """The least map that gives other samples of `plain` the data's mean and covariance."""
         x, y = rows(self.stored(name, plain, 98, SAMPLES).clip(-1, 1)), rows(self.data)
-        first, second = (np.cov(each.T) + 1e-4 * np.eye(x.shape[1]) for each in (x, y))
-        root, inverse = (fractional_matrix_power(first, power).real for power in (0.5, -0.5))
-        matrix = inverse @ fractional_matrix_power(root @ second @ root, 0.5).real @ inverse
-        return lambda z: ((rows(z.clip(-1, 1)) - x.mean(0)) @ matrix + y.mean(0)).reshape(z.shape)
+        affine = fit_affine(x, y, np.eye(x.shape[1]))
+        return lambda z: np.asarray(affine(z.clip(-1, 1)))
 
     def denoiser(self, plain: mmjax.Sampler) -> Callable[[np.ndarray], np.ndarray]:
         """The run's score network, trained on the data alone, with its alpha tuned."""
@@ -144,7 +142,7 @@ def main() -> None:
     samples["+ affine map"] = list(map(bench.affine(name, plain), drawn))
     samples["+ denoiser"] = list(map(bench.denoiser(plain), drawn))
 
-    samples["improve"] = []
+    samples |= {"its own best plain": [], "improve": []}
     for seed in seeds:
         started, key = time.perf_counter(), jax.random.key(seed)
         options = {"budget": flags.budget, "validation": validation}
@@ -153,6 +151,8 @@ def main() -> None:
         euler = bench.plain("euler", np.linspace(0, 1, flags.budget + 1))
         print(f"  {found.solver} x {found.steps}, {found.plan}, cost {found.cost:.2f}")
         print(f"  {seconds(found) / seconds(euler):.2f} times as long as euler x {flags.budget}")
+        rival = bench.plain(found.findings.solver, found.findings.grid)
+        samples["its own best plain"].append(draw(rival, seed, SAMPLES))
         samples["improve"].append(draw(found, seed, SAMPLES))
 
     order = np.random.RandomState(0).permutation(len(bench.data))

@@ -23,14 +23,15 @@ def fit_transport(
     *,
     knots: int,
     on_step: Callable[[int], object] = lambda directions: None,
-) -> list[Leg]:
+) -> tuple[list[Leg], Points]:
+    """Returns the fitted stages, and where they have taken `forward`."""
     legs, particles = [], forward
     for number, stage in enumerate(stages):
         leg, particles = fit_leg(
             particles, backward, stage, (*seed, number), knots=knots, on_step=on_step
         )
         legs.append(leg)
-    return legs
+    return legs, particles
 
 
 def sliced_displacement(

@@ -38,7 +38,7 @@ def fit_sliced(run: Context, flow: Trained, name: str, classes: int) -> Trained:
         for index, step in left:
             forward, backward = (_points(side, index) for side in both)
             seed = run.seed(name), step
-            legs = fit_transport(
+            legs, _ = fit_transport(
                 forward, backward, stages, seed, knots=section.knots, on_step=bar.update
             )
             write_legs(_file(folder, step), legs, shape)

@@ -11,20 +11,24 @@ Rows: TypeAlias = Float[np.ndarray, "count features"]
 _FEATURES = 64
 
 
+def leading_axes(rows: Rows, count: int) -> Float[np.ndarray, "size axes"]:
+    # Imported here because it takes most of a second.
+    from sklearn.utils.extmath import randomized_svd
+
+    return randomized_svd(rows - rows.mean(axis=0), count, random_state=0)[2].T
+
+
 def fit_components(data: Float[np.ndarray, "count *shape"]) -> Callable[[np.ndarray], Rows]:
     """Returns the map to the data's 64 leading principal components.
 
     Data of fewer dimensions keeps them all, and is filled up with hinges along random directions,
     so that a Fréchet distance sees more of it than two moments.
     """
-    # Imported here because it takes most of a second.
-    from sklearn.utils.extmath import randomized_svd
-
     rows, random = np.reshape(data, (len(data), -1)), np.random.RandomState(0)
     centre, size = rows.mean(axis=0), rows.shape[1]
     rows = rows - centre
     if size >= _FEATURES:
-        axes = randomized_svd(rows, _FEATURES, random_state=0)[2].T
+        axes = leading_axes(rows, _FEATURES)
         return lambda x: (np.reshape(x, (len(x), -1)) - centre) @ axes
 
     directions = random.standard_normal((size, _FEATURES - size)) / np.sqrt(size)

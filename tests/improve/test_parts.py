@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmjax
+from mmjax.correctors.affine import fit_affine
 from mmjax.correctors.denoiser import denoiser_displacement
 from mmjax.fitting.improve.problem import pose
 from mmjax.fitting.improve.referee import Referee
@@ -47,6 +48,15 @@ def test_the_multistep_solver_is_exact_for_a_linear_rate_on_any_grid_after_its_f
 def test_the_flows_own_denoiser_is_tweedies():
     moved = X + denoiser_displacement(gaussian_velocity, 0.3, 1.0, X)
     np.testing.assert_allclose(moved, MEAN + STD**2 / (STD**2 + 0.3**2) * (X - MEAN), atol=1e-5)
+
+
+def test_the_affine_map_matches_moments_along_its_axes_and_only_shifts_the_rest():
+    x, y = RANDOM.normal(size=(2, 500, 3))
+    y = y @ RANDOM.normal(size=(3, 3)) + 5
+    moved = np.asarray(fit_affine(x, y, np.eye(3)[:, :2])(jnp.asarray(x, float)))
+    np.testing.assert_allclose(np.cov(moved.T)[:2, :2], np.cov(y.T)[:2, :2], atol=0.02)
+    np.testing.assert_allclose(moved.mean(axis=0), y.mean(axis=0), atol=1e-4)
+    assert np.std(moved[:, 2] - x[:, 2]) < 1e-5
 
 
 def test_a_blank_leg_takes_the_arithmetic_of_a_fitted_one():

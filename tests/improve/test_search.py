@@ -85,7 +85,7 @@ def test_a_flow_too_cheap_for_any_transport_says_so_and_a_bound_module_compiles_
             traces.append(t)
             return gaussian_velocity(t, x)
 
-    traces, options = [], SMALL | {"budget": 2, "batch_size": 8, "solvers": ["euler"]}
+    traces, options = [], SMALL | {"budget": 1, "batch_size": 8, "solvers": ["euler"]}
     sampler = mmjax.improve(Flow().bind({}), BENT, **options)
     assert "costs more than the budget leaves" in str(sampler.findings)
     assert len(traces) < 20

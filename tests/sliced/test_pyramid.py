@@ -75,7 +75,9 @@ def test_the_corrector_moves_new_forward_samples_onto_each_times_backward_margin
     forward, new, noise = jnp.asarray(np.random.default_rng(0).normal(size=(3, 4_000, 2)), float)
     mixing, stages = jnp.array([[1, 0.8], [0, 0.6]]), [Stage((1, 1, 2), 1, 30)]
     targets = [noise @ mixing, noise + 3]
-    transports = [fit_transport(Points(forward), Points(b), stages, [0], knots=8) for b in targets]
+    transports = [
+        fit_transport(Points(forward), Points(b), stages, [0], knots=8)[0] for b in targets
+    ]
     corrector = jax.jit(jax.tree_util.Partial(sliced_displacement, jnp.array([0.5, 1]), transports))
     np.testing.assert_allclose(np.cov((new + corrector(0.5, new)).T), mixing.T @ mixing, atol=0.1)
     np.testing.assert_allclose((new + corrector(1.0, new)).mean(axis=0), 3, atol=0.1)

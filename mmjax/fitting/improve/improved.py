@@ -19,14 +19,14 @@ from mmjax.pretrained.own import OwnFlow, same_outputs
 from mmjax.sampling.origin import Origin
 from mmjax.sampling.sampler import Sampler
 from mmjax.storage.legs import read_legs, write_legs
-from mmjax.storage.tensors import read_tensors
+from mmjax.storage.tensors import Tensors, read_tensors
 
 
 class Findings(NamedTuple):
     """The best plain sampler and the best corrected one, on `samples` of fresh noise.
 
-    `real` is as many training examples. `error` is the standard error of the difference in FD.
-    Without any correction worth checking, `corrected` is None, and `reason` says why.
+    `real` is as many training examples, if there are. `error` is the standard error of the
+    difference in FD. With no correction worth checking, `corrected` is None, and `reason` says why.
     """
 
     solver: str
@@ -44,7 +44,7 @@ class Findings(NamedTuple):
 
     @property
     def helped(self) -> bool:
-        return self.gain > self.error
+        return self.gain > self.error / 2
 
     @classmethod
     def from_record(cls, record: list[Any]) -> "Findings":
@@ -87,16 +87,14 @@ class Improved(Sampler):
 
     def save(self, path: str | Path) -> None:
         """Writes one safetensors file, which holds all but the flow."""
-        origin, (legs, labels) = self.origin, self.transport or ([], np.zeros(0, int))
-        conditions = jax.tree.leaves(origin.conditions)
-        arrays = {
-            "labels": labels,
-            "conditions": dict(zip(map(str, range(len(conditions))), conditions, strict=True)),
-        }
+        origin, transport = self.origin, self.transport
+        conditions = enumerate(jax.tree.leaves(origin.conditions))
+        arrays: Tensors = {"conditions": {str(number): rows for number, rows in conditions}}
+        arrays |= transport.arrays if transport else {}
         arrays |= {} if origin.points is None else {"points": origin.points}
         write_legs(
             Path(path).expanduser(),
-            legs,
+            transport.legs if transport else [],
             self.shape,
             arrays,
             solver=self.solver,
@@ -125,7 +123,9 @@ def load_improved(path: Path, velocity: Field, check_flow: bool = True) -> Impro
     plain = Sampler(velocity, shape, np.array(record["grid"]), record["solver"], origin=origin)
     plan = tuple(Entry(*entry) for entry in record["plan"])
     findings = Findings.from_record(record["findings"])
-    return Improved.of(plain, plan, Transport(legs, arrays["labels"]), findings)
+    return Improved.of(
+        plain, plan, Transport.stored(legs, arrays) if "affine" in arrays else None, findings
+    )
 
 
 def probe(velocity: Field, shape: tuple[int, ...], origin: Origin) -> list[float]:

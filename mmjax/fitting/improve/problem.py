@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from jaxtyping import Float32, PRNGKeyArray, PyTree
 from mmjax.errors import UserError
 from mmjax.fields import BatchLike, Field, as_state
 from mmjax.fitting.bulk import sample_batches
-from mmjax.flows.integrate import Grid
+from mmjax.flows.integrate import Grid, time_grid
 from mmjax.randomness import derive_seed
 from mmjax.sampling.origin import Origin, are_classes
 from mmjax.sampling.sampler import Sampler
@@ -23,6 +23,8 @@ from mmjax.storage.files import read_record, write_record
 _HELD_OUT = 0.15
 _MOST_HELD_OUT = 5_000
 FEWEST = 16
+# An FD of few samples favours those that vary too little, so a cheap flow is judged on more.
+_CHEAP, _MORE_IF_CHEAP = 10**7, 5
 
 
 class Examples(NamedTuple):
@@ -74,6 +76,10 @@ class Problem:
     def shape(self) -> tuple[int, ...]:
         return self.data.x.shape[1:]
 
+    @cached_property
+    def operations_a_call(self) -> float:
+        return self.plain("euler", time_grid(1)).operations_a_call
+
     def key(self, purpose: str) -> PRNGKeyArray:
         return jax.random.key(derive_seed(self.seed, purpose))
 
@@ -87,9 +93,9 @@ class Problem:
 
     def share(self, divisor: int) -> int:
         """Returns that part of `count`, but no more samples than there are points to start from."""
-        starts = self.judging.points
-        most = len(self.data.x) if starts is None else min(len(self.data.x), len(starts))
-        return min(max(self.count // divisor, 2 * FEWEST), most)
+        more = _MORE_IF_CHEAP if self.operations_a_call < _CHEAP else 1
+        wanted, starts = max(more * self.count // divisor, 2 * FEWEST), self.judging.points
+        return wanted if starts is None else min(wanted, len(starts))
 
     def remember(self, name: str, compute: Callable[[], Any]) -> Any:
         """Returns what `compute` gave, as JSON holds it. It runs once, even across a kill."""

@@ -98,19 +98,21 @@ def _search(problem: Problem, referee: Referee, budget: float, solvers: list[str
     ranked = plains.rank(solvers, budget)
     plain = plains.best(ranked)
 
-    def verdicts(purpose: str, count: int) -> list[Verdict]:
-        samples = problem.samples(plain, purpose, count), problem.data.split(False, count)[0]
-        return [referee.verdict(referee.rows(each)) for each in samples]
+    def verdicts(count: int) -> list[Verdict]:
+        """Of the plain sampler, of real data, and of no more samples than there is real data."""
+        rows = referee.rows(problem.samples(plain, "trials", count))
+        real = referee.rows(problem.data.split(False, count)[0])
+        return [referee.verdict(each) for each in (rows, real, rows[: len(real)])]
 
-    found = problem.remember("rivals", lambda: verdicts("trials", problem.share(10)))
-    rivals = Verdict(*found[0]), Verdict(*found[1])
+    found = problem.remember("rivals", lambda: verdicts(problem.share(10)))
+    whole, real, as_many = (Verdict(*verdict) for verdict in found)
     base, plan, transport = plain, Plan(), None
     reason = "it already scores as real data does"
-    if rivals[0].fd > rivals[1].fd:
+    if as_many.fd > real.fd:
         base, transport = _base(problem, plains, ranked, plain, budget)
         fields = correctors(problem.velocity, transport)
         entries = problem.remember(
-            "plan", lambda: find_plan(problem, referee, base, fields, budget, rivals)
+            "plan", lambda: find_plan(problem, referee, base, fields, budget, (whole, real))
         )
         plan = tuple(Entry(*entry) for entry in entries)
         reason = "no correction helps"
@@ -144,7 +146,7 @@ def _base(
             iter(plains.rank(leaders[:_SOLVERS_TO_CORRECT], room)), Ranked(0, plain)
         ).sampler
     stages, _ = affordable_stages(problem, left - base.cost)
-    return base, fitted_transport(problem, base, stages) if stages else None
+    return base, None if stages is None else fitted_transport(problem, base, stages)
 
 
 def _compare(

@@ -1,20 +1,23 @@
-"""The sliced corrector at the last time, with a pyramid of as many directions as a cost allows."""
+"""The transport to the data: a sliced flow of as many directions as a cost allows, then an affine
+map that puts right the leading moments, which the sliced flow's last steps leave noisy."""
 
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Int, PyTree
 
+from mmjax.correctors.affine import Affine, fit_affine
 from mmjax.correctors.sliced import fit_transport, replay
 from mmjax.fields import Batch, Field, Time, per_example
 from mmjax.fitting.improve.problem import Examples, Problem
 from mmjax.fitting.marginals import Ends, fill_store
 from mmjax.fitting.progress import progress_bar
-from mmjax.flows.integrate import time_grid
+from mmjax.metrics.components import leading_axes
 from mmjax.randomness import derive_seed
 from mmjax.sampling.cost import operations
 from mmjax.sampling.origin import are_classes
@@ -23,6 +26,7 @@ from mmjax.sliced.leg import Leg, Points, blank_leg
 from mmjax.sliced.pyramid import Stage, as_grid, plan
 from mmjax.storage.legs import read_legs, write_legs
 from mmjax.storage.marginal_store import MarginalStore
+from mmjax.storage.tensors import Tensors
 
 _KNOTS = 16
 # A direction for each dimension and this many examples, within limits.
@@ -30,23 +34,34 @@ _EXAMPLES_A_SWEEP = 50
 _DIRECTIONS = 2_000, 10**6
 # With more, a class has too few examples and knots to be moved apart from the others.
 _MOST_CLASSES = 32
+# Matching more axes than this made images worse.
+_MOST_AXES = 64
+_EXAMPLES_AN_AXIS = 16
 
 
 class Transport(NamedTuple):
     """Its `labels` are the classes that it tells apart. It ignores any other conditions."""
 
     legs: list[Leg]
+    affine: Affine
     labels: Int[np.ndarray, " classes"]
 
     @property
     def field(self) -> Field:
-        return Partial(_displacement, self.legs, jnp.asarray(self.labels))
+        return Partial(_displacement, jax.device_put(self))
+
+    @property
+    def arrays(self) -> Tensors:
+        return {"affine": self.affine._asdict(), "labels": self.labels}
+
+    @classmethod
+    def stored(cls, legs: list[Leg], arrays: Tensors) -> "Transport":
+        return cls(legs, Affine(**arrays["affine"]), arrays["labels"])
 
 
-def _displacement(
-    legs: list[Leg], labels: Int[Array, " classes"], t: Time, x: Batch, cond: PyTree | None = None
-) -> Batch:
-    moves = replay(legs, _points(labels, x, cond)) - x
+def _displacement(transport: Transport, t: Time, x: Batch, cond: PyTree | None = None) -> Batch:
+    legs, affine, labels = transport
+    moves = affine(replay(legs, _points(labels, x, cond))) - x
     if not len(labels):
         return moves
     # A class that it was not fitted to is left alone.
@@ -57,21 +72,31 @@ def _points(labels: Int[Array | np.ndarray, " classes"], x: Batch, cond: PyTree)
     return Points(x, jnp.searchsorted(labels, cond, method="compare_all") if len(labels) else None)
 
 
-def affordable_stages(problem: Problem, cost: float) -> tuple[list[Stage], float]:
-    """Returns the stages that the data can support, thinned to that `cost`, and what they cost."""
+def affordable_stages(problem: Problem, cost: float) -> tuple[list[Stage] | None, float]:
+    """Returns the stages that the data can support, thinned to that `cost`, and what they cost.
+
+    With none, the transport is its affine map alone. None means that even this costs too much.
+    """
     grid, labels, particles = as_grid(problem.shape), _labels(problem.data), _particles(problem)
+    size, axes = math.prod(grid), _axes(problem)
+
+    def cost_of(stages: list[Stage]) -> float:
+        still = Affine(*(jnp.zeros(shape) for shape in [size, (size, axes), (axes, size)]))
+        blank = Transport(
+            [blank_leg(stage, len(labels), _KNOTS) for stage in stages], still, labels
+        )
+        work = operations(blank.field, problem.shape, problem.fitting.conditions)
+        return work / problem.operations_a_call
+
+    if (least := cost_of([])) >= cost:
+        return None, 0.0
     examples = min(particles, 2 * len(problem.data.x))
-    directions = np.clip(math.prod(grid) * examples / _EXAMPLES_A_SWEEP, *_DIRECTIONS)
-    unit = problem.plain("euler", time_grid(1)).operations_a_call
-    while True:
-        stages = plan(grid, math.ceil(directions), particles)
-        blank = Transport([blank_leg(stage, len(labels), _KNOTS) for stage in stages], labels)
-        needed = operations(blank.field, problem.shape, problem.fitting.conditions) / unit
-        if needed <= cost:
-            return stages, needed
-        if cost <= 0 or all(stage.steps == 1 for stage in stages):
-            return [], 0.0
-        directions *= 0.97 * cost / needed
+    directions = np.clip(size * examples / _EXAMPLES_A_SWEEP, *_DIRECTIONS)
+    while (needed := cost_of(stages := plan(grid, math.ceil(directions), particles))) > cost:
+        if all(stage.steps == 1 for stage in stages):
+            return [], least
+        directions *= 0.97 * (cost - least) / (needed - least)
+    return stages, needed
 
 
 def fitted_transport(problem: Problem, base: Sampler, stages: list[Stage]) -> Transport:
@@ -82,9 +107,18 @@ def fitted_transport(problem: Problem, base: Sampler, stages: list[Stage]) -> Tr
         forward, backward = (_points(labels, jnp.asarray(x), cond) for x, cond in sides)
         seed = [derive_seed(problem.seed, "transport")]
         with progress_bar("transport", "directions", sum(s.directions for s in stages)) as bar:
-            legs = fit_transport(forward, backward, stages, seed, knots=_KNOTS, on_step=bar.update)
-        write_legs(path, legs, problem.shape)
-    return Transport(read_legs(path)[0], labels)
+            legs, moved = fit_transport(
+                forward, backward, stages, seed, knots=_KNOTS, on_step=bar.update
+            )
+        x, y = (np.reshape(each, (len(each), -1)) for each in (np.asarray(moved.x), problem.data.x))
+        affine = fit_affine(x, y, leading_axes(y, _axes(problem)))
+        write_legs(path, legs, problem.shape, Transport(legs, affine, labels).arrays)
+    return Transport.stored(*read_legs(path)[:2])
+
+
+def _axes(problem: Problem) -> int:
+    examples = min(_particles(problem), len(problem.data.x))
+    return min(_MOST_AXES, math.prod(problem.shape), examples // _EXAMPLES_AN_AXIS)
 
 
 def _forward(problem: Problem, base: Sampler) -> Examples:
