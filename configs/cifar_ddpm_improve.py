@@ -8,7 +8,7 @@ from mmjax import load_config
 def get_config() -> ConfigDict:
     config = load_config("cifar_ddpm")
     config.correctors, config.sampler.steps = (), 4
-    config.improve.update(budget=8.0, count=500, solvers=("ab2", "midpoint"))
+    config.improve.update(budget=8.0, count=640, solvers=("ab2",))
     config.schedule.features = "pixels"
     config.evaluation.update(count=256, solvers=())
     return config
