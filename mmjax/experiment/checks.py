@@ -1,92 +1,27 @@
 """Everything that can be checked before long work begins."""
 
-import math
-from collections.abc import Callable, Collection
-from fnmatch import fnmatch
-from typing import Any
-
 import jax
 from ml_collections import ConfigDict
 
-from mmjax.correctors.classifier import ROBUST_TERMS
 from mmjax.data.classes import ClassList
 from mmjax.data.splits import Splits
 from mmjax.errors import UserError, explaining
 from mmjax.experiment.candidates import has_classes
 from mmjax.experiment.config.defaults import NETWORKS
-from mmjax.experiment.config.loading import flatten
-from mmjax.experiment.correctors import CORRECTORS, class_count
-from mmjax.experiment.features import FEATURES, check_size
+from mmjax.experiment.correctors import class_count
+from mmjax.experiment.features import check_size
 from mmjax.experiment.frozen import Frozen, probed_classes
 from mmjax.experiment.marginals import corrected_steps
+from mmjax.experiment.rules import check_values
 from mmjax.experiment.schedules import is_tuned
-from mmjax.experiment.studies import STUDIES
-from mmjax.experiment.swf import TASKS
 from mmjax.fitting.improve.problem import FEWEST
 from mmjax.fitting.improve.search import check_settings
-from mmjax.fitting.searches import SEARCHES
-from mmjax.flows.couplings import COUPLINGS
-from mmjax.flows.paths import PATHS
-from mmjax.flows.solvers import SOLVERS
-from mmjax.metrics.statistics import CRITERIA
-from mmjax.nets import NETS
 from mmjax.pretrained.own import OwnFlow
 from mmjax.sampling.presets import PRESETS
 
-Rule = tuple[Callable[[Any], bool], str]
-
-
-def _one_of(names: Collection[str]) -> Rule:
-    return (lambda value: value in list(names)), f"one of {', '.join(names)}"
-
-
-def _whole(least: int) -> Rule:
-    return (lambda value: type(value) is int and value >= least), f"a whole number from {least} up"
-
-
-_POSITIVE: Rule = (lambda value: 0 < value < math.inf, "above 0")
-_FRACTION: Rule = (lambda value: 0 <= value < 1, "from 0 to below 1")
-_SIZE: Rule = (lambda v: isinstance(v, int | float) and 0 <= v < math.inf, "a number from 0 up")
-
-# The first pattern that matches a key gives its rule. A tuple's rule is for each of its items.
-_RULES: dict[str, Rule] = {
-    "method": _one_of(["marginal_matching", "swf"]),
-    "swf.task": _one_of(TASKS),
-    "*.at_steps": _whole(-1),
-    "flow.coupling": _one_of(COUPLINGS),
-    "flow.path": _one_of(PATHS),
-    "*.without": _one_of(ROBUST_TERMS),
-    "studies": _one_of(STUDIES),
-    "schedule.search": _one_of([*SEARCHES, "whole"]),
-    "schedule.features": (lambda value: value in ("", *FEATURES), f"one of {', '.join(FEATURES)}"),
-    "schedule.grid_stride": (lambda value: 1 <= value <= 10, "from 1 to 10"),
-    "diagnosis.count": (lambda value: value == 0 or 8 <= value <= 5_000, "0, or from 8 to 5,000"),
-    "*.kind": _one_of(NETS),
-    "*.solver*": _one_of(SOLVERS),
-    "correctors": _one_of(CORRECTORS),
-    "schedule.presets": _one_of(PRESETS),
-    "schedule.metric": _one_of(CRITERIA),
-    "evaluation.features": _one_of(FEATURES),
-    "evaluation.reference": _one_of(["test", "train"]),
-    **dict.fromkeys(["*.count", "*.width", "*.particles", "*.knots"], _whole(2)),
-    **dict.fromkeys(["*.attention_levels", "pretrained.head*"], _whole(0)),
-    **dict.fromkeys(["*batch_size", "*.train_steps", "*.checkpoint_every", "*.steps"], _whole(1)),
-    **dict.fromkeys(["*.depth", "*.multipliers", "*.head_channels"], _whole(1)),
-    **dict.fromkeys(["*.groups", "*.fold", "*.windows", "sliced.directions"], _whole(1)),
-    **dict.fromkeys(["*.learning_rate", "*.clip_norm", "*.sigma", "*_epsilon"], _POSITIVE),
-    **dict.fromkeys(["*dropout", "*.ema_decay", "*_fraction"], _FRACTION),
-    **dict.fromkeys(
-        ["*.source", "flow.pretrained", "*_weights", "*.mask"], (lambda value: True, "text")
-    ),
-    "*": _SIZE,
-}
-
 
 def check_config(config: ConfigDict) -> None:
-    for key, value in flatten(config.to_dict()):
-        accepts, wanted = next(rule for pattern, rule in _RULES.items() if fnmatch(key, pattern))
-        for item in value if isinstance(value, tuple) else [value]:
-            _require(accepts(item), f"{key} must be {wanted}, not {item!r}.")
+    check_values(config)
     for name in _trained(config):
         _check_network(name, config[name])
     _require(config.evaluation.reference_count != 1, "evaluation.reference_count cannot be 1.")
