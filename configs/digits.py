@@ -1,4 +1,4 @@
-"""8x8 handwritten digits: all three correctors, in under two minutes on two CPU cores."""
+"""8x8 handwritten digits: all three correctors, in about two minutes on two CPU cores."""
 
 from ml_collections import ConfigDict
 
