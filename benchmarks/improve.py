@@ -168,7 +168,7 @@ def main() -> None:
     print(tabulate(table, headers, "github", floatfmt=".3f"))
     if flags.picture:
         shown = [sets[0][:24] for sets in (samples[next(iter(samples))], samples["improve"])]
-        images = bench.units.decode(np.concatenate([*shown, bench.data[:24]]))
+        images = bench.units.decode(np.concatenate(shown))
         to_picture(mosaic(images, 24).repeat(2, 0).repeat(2, 1)).save(flags.picture)
 
 
