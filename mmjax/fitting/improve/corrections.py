@@ -69,10 +69,10 @@ def find_plan(
             if with_plan(base, fields, longer).cost > budget:
                 return
             tried = [add_correction(trials, plan, name, steps, _BETAS, True) for name in _DENOISERS]
-            if (
-                trials.score(best := min(tried, key=trials.score))
-                >= trials.score(plan) - _LEAST_GAIN
-            ):
+            # More than the whole move can ruin fine detail, which the default features don't see.
+            modest = (each for each in tried if all(abs(entry.alpha) <= 1 for entry in each))
+            best = min(modest, key=trials.score, default=plan)
+            if trials.score(best) >= trials.score(plan) - _LEAST_GAIN:
                 return
             yield (plan := best)
 
