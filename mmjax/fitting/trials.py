@@ -45,7 +45,10 @@ def read_trials(path: Path) -> dict[Plan, float]:
 
 
 class Trials:
-    """Scores plans by `judge` (lower is better), and keeps the scores in `path` to resume from."""
+    """Scores plans by `judge` (lower is better), and keeps the scores in `path` to resume from.
+
+    Searches try no alpha beyond `largest_alpha`, of either sign.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,9 @@ class Trials:
         batch_size: int,
         path: Path,
         on_trial: Callable[[], object] = lambda: None,
+        largest_alpha: float = np.inf,
     ) -> None:
+        self.largest_alpha = largest_alpha
         self.sampler, self._correctors, self._judge = sampler, correctors, judge
         self._key, self._indices, self._cond = (
             key,

@@ -60,14 +60,14 @@ def _extend(trials: Trials, plan: Plan, corrector: str, step: int, either_sign: 
         alpha = same_step[-1].alpha / 2
     else:
         alpha = _FIRST_MOVE / max(trials.relative_move(plan, corrector, step), 1e-12)
-    first = (*plan, Entry(corrector, step, _rounded(alpha)))
-    halved = _scaled(first, len(plan), 1 / 2)
+    first = (*plan, Entry(corrector, step, _allowed(trials, alpha)))
+    halved = _scaled(trials, first, len(plan), 1 / 2)
     none, half, full = (trials.score(candidate, step) for candidate in (plan, halved, first))
     # Where the parabola through these rises from alpha = 0, no smaller alpha will help.
     if none <= half <= full < math.inf and 4 * half >= 3 * none + full:
         if not either_sign:
             return halved
-        first = _scaled(first, len(plan), -1)
+        first = _scaled(trials, first, len(plan), -1)
     return _climb(trials, first, len(plan), factor=2)
 
 
@@ -77,7 +77,7 @@ def _climb(trials: Trials, plan: Plan, index: int, factor: float) -> Plan:
     for scale in (1 / factor, factor):
         start = plan
         for _ in range(_MAX_DOUBLINGS):
-            scaled = _scaled(plan, index, scale)
+            scaled = _scaled(trials, plan, index, scale)
             if trials.score(scaled, step) >= trials.score(plan, step):
                 break
             plan = scaled
@@ -94,10 +94,10 @@ def _add_noise(trials: Trials, plan: Plan, betas: Sequence[float]) -> Plan:
     return min([plan, *noisy], key=lambda candidate: trials.score(candidate, newest.step))
 
 
-def _scaled(plan: Plan, index: int, scale: float) -> Plan:
-    entry = plan[index]._replace(alpha=_rounded(plan[index].alpha * scale))
+def _scaled(trials: Trials, plan: Plan, index: int, scale: float) -> Plan:
+    entry = plan[index]._replace(alpha=_allowed(trials, plan[index].alpha * scale))
     return (*plan[:index], entry, *plan[index + 1 :])
 
 
-def _rounded(alpha: float) -> float:
-    return float(f"{alpha:.3g}")
+def _allowed(trials: Trials, alpha: float) -> float:
+    return float(f"{math.copysign(min(abs(alpha), trials.largest_alpha), alpha):.3g}")

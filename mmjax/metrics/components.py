@@ -6,9 +6,13 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Float
 
+from mmjax.metrics.detail import fit_detail
+
 Rows: TypeAlias = Float[np.ndarray, "count features"]
 
 _FEATURES = 64
+# Of the components' variance. At more, a slight smoothing outweighs a large gain in shapes.
+_DETAIL_SHARE = 0.02
 
 
 def leading_axes(rows: Rows, count: int) -> Float[np.ndarray, "size axes"]:
@@ -16,6 +20,15 @@ def leading_axes(rows: Rows, count: int) -> Float[np.ndarray, "size axes"]:
     from sklearn.utils.extmath import randomized_svd
 
     return randomized_svd(rows - rows.mean(axis=0), count, random_state=0)[2].T
+
+
+def fit_features(data: Float[np.ndarray, "count *shape"]) -> Callable[[np.ndarray], Rows]:
+    """Returns the map to the principal components, and to the fine detail if they leave any."""
+    components = fit_components(data)
+    if data[0].size <= _FEATURES:
+        return components
+    detail, scale = fit_detail(data), np.sqrt(_DETAIL_SHARE * components(data).var(axis=0).sum())
+    return lambda x: np.hstack([components(x), scale * detail(x)])
 
 
 def fit_components(data: Float[np.ndarray, "count *shape"]) -> Callable[[np.ndarray], Rows]:

@@ -10,7 +10,7 @@ from mmjax.correctors.denoiser import denoiser_displacement
 from mmjax.fitting.improve.problem import pose
 from mmjax.fitting.improve.referee import Referee
 from mmjax.flows.grids import bent_grid, fit_grid
-from mmjax.metrics.components import fit_components
+from mmjax.metrics.components import fit_components, fit_features
 from mmjax.metrics.frechet import fit_gaussian, frechet_distance
 from mmjax.sampling.cost import operations
 from mmjax.sliced.leg import Points, blank_leg, fit_leg
@@ -89,3 +89,24 @@ def test_the_error_bar_is_the_spread_of_the_gain_over_fresh_draws():
         gains.append(referee.fd(noise + 1) - referee.fd(noise + 0.5))
         errors.append(referee.standard_error(noise + 1, noise + 0.5))
     assert np.mean(errors) == pytest.approx(np.std(gains), rel=0.15)
+
+
+def test_the_default_features_see_grain_and_blur_that_the_components_miss():
+    def images(count):
+        coarse = np.kron(RANDOM.normal(size=(count, 8, 8, 1)), np.ones((4, 4, 1)))
+        texture = RANDOM.normal(size=(count, 32, 32, 1)) * RANDOM.uniform(
+            0.1, 0.2, (count, 1, 1, 1)
+        )
+        return coarse + texture, coarse
+
+    (data, _), (other, blurred) = images(1_000), images(1_000)
+    grainy = other + 0.2 * RANDOM.normal(size=other.shape)
+
+    def fds(features):
+        real = fit_gaussian([features(data)])
+        sets = other, blurred, grainy
+        return np.array([frechet_distance(fit_gaussian([features(x)]), real) for x in sets])
+
+    blind, seeing = fds(fit_components(data)), fds(fit_features(data))
+    assert max(blind) < 1.2 * blind[0]
+    assert min(seeing[1:]) > 2 * seeing[0]

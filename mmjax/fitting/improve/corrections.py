@@ -18,6 +18,8 @@ from mmjax.sampling.sampler import Sampler
 
 TRANSPORT = "transport"
 _DENOISERS = {f"denoiser {sigma}": sigma for sigma in (0.1, 0.3, 0.7)}
+# Only this one is also tried in reverse, where it sharpens. The others then exaggerate shapes.
+_FINEST = next(iter(_DENOISERS))
 _BETAS = (0.05,)
 _MOST_DENOISINGS = 2
 _MOST_EARLIER_TIMES = 2
@@ -65,13 +67,14 @@ def find_plan(
     def denoised(plan: Plan, steps: list[int]) -> Iterator[Plan]:
         """Yields plans with more and more denoising, while that helps and is affordable."""
         for _ in range(_MOST_DENOISINGS):
-            longer = (*plan, Entry(next(iter(_DENOISERS)), base.steps, 1.0))
+            longer = (*plan, Entry(_FINEST, base.steps, 1.0))
             if with_plan(base, fields, longer).cost > budget:
                 return
-            tried = [add_correction(trials, plan, name, steps, _BETAS, True) for name in _DENOISERS]
-            # More than the whole move can ruin fine detail, which the default features don't see.
-            modest = (each for each in tried if all(abs(entry.alpha) <= 1 for entry in each))
-            best = min(modest, key=trials.score, default=plan)
+            tried = (
+                add_correction(trials, plan, name, steps, _BETAS, name == _FINEST)
+                for name in _DENOISERS
+            )
+            best = min(tried, key=trials.score)
             if trials.score(best) >= trials.score(plan) - _LEAST_GAIN:
                 return
             yield (plan := best)
@@ -87,6 +90,7 @@ def find_plan(
             batch_size=size,
             path=path,
             on_trial=bar.update,
+            largest_alpha=1.0,
         )
         plans: list[Plan] = []
         if TRANSPORT in fields:

@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Float
 from mmjax.errors import UserError
 from mmjax.fitting.bulk import DivergenceError
 from mmjax.fitting.improve.problem import Examples, Problem
-from mmjax.metrics.components import Rows, fit_components
+from mmjax.metrics.components import Rows, fit_components, fit_features
 from mmjax.metrics.frechet import fit_gaussian, frechet_distance
 from mmjax.metrics.neighbours import precision_and_recall
 from mmjax.sampling.origin import are_classes
@@ -28,11 +28,11 @@ class Verdict(NamedTuple):
 
 
 class Referee:
-    """Judges in `features`, or else in the data's principal components."""
+    """Judges in `features`, or else in the data's principal components and fine detail."""
 
     def __init__(self, problem: Problem, features: Extract | None) -> None:
         self._problem = problem
-        self._features = features or fit_components(problem.data.x[:_FOR_COMPONENTS])
+        self._features = features or fit_features(problem.data.x[:_FOR_COMPONENTS])
         self._reference = self._extract(problem.validation.x)
         self._code = None
         if problem.data.cond is not None:

@@ -106,7 +106,7 @@ def _search(problem: Problem, referee: Referee, budget: float, solvers: list[str
 
     found = problem.remember("rivals", lambda: verdicts(problem.share(10)))
     whole, real, as_many = (Verdict(*verdict) for verdict in found)
-    base, plan, transport = plain, Plan(), None
+    base, plan, transport, corrected = plain, Plan(), None, None
     reason = "it already scores as real data does"
     if as_many.fd > real.fd:
         base, transport = _base(problem, plains, ranked, plain, budget)
@@ -115,10 +115,10 @@ def _search(problem: Problem, referee: Referee, budget: float, solvers: list[str
             "plan", lambda: find_plan(problem, referee, base, fields, budget, (whole, real))
         )
         plan = tuple(Entry(*entry) for entry in entries)
+        corrected = with_plan(base, fields, plan) if plan else None
         reason = "no correction helps"
         if not transport:
             reason = "beside this flow's arithmetic, a transport costs more than the budget leaves"
-    corrected = with_plan(base, correctors(problem.velocity, transport), plan) if plan else None
     findings = Findings.from_record(
         problem.remember(
             "findings", lambda: _compare(problem, referee, plain, corrected)._replace(reason=reason)

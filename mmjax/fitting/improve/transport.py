@@ -91,6 +91,9 @@ def affordable_stages(problem: Problem, cost: float) -> tuple[list[Stage] | None
     if (least := cost_of([])) >= cost:
         return None, 0.0
     examples = min(particles, 2 * len(problem.data.x))
+    if examples < size:
+        # A sliced flow would learn their accidents, which new samples get as grain.
+        return [], least
     directions = np.clip(size * examples / _EXAMPLES_A_SWEEP, *_DIRECTIONS)
     while (needed := cost_of(stages := plan(grid, math.ceil(directions), particles))) > cost:
         if all(stage.steps == 1 for stage in stages):
