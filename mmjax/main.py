@@ -1,18 +1,26 @@
 """The command line. JAX is imported only once the flags are known to be good."""
 
 import argparse
+import io
 import json
 import logging
+import os
+import signal
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import mmjax
+from mmjax import processes
 from mmjax.errors import UserError
 from mmjax.experiment.config.loading import config_name, load_config, override
 from mmjax.experiment.report.table import as_text
 from mmjax.experiment.workdir import REPORT, stored_config
+from mmjax.storage.paths import as_path
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,15 +31,45 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = _parser(keys).parse_args(arguments)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("mmjax").setLevel(logging.INFO)
+    cluster = [vars(flags).pop(name) for name in ("coordinator", "processes", "process_id")]
+    if not (vars(flags).pop("distributed") or any(value is not None for value in cluster)):
+        return _exit_status(partial(flags.command, flags))
     try:
-        flags.command(flags)
+        status = _exit_status(partial(_with_others, flags, cluster))
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if status:
+        # An orderly exit would wait minutes for processes that are themselves waiting for this one.
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+def _exit_status(command: Callable[[], None]) -> int:
+    def terminate(number: int, frame: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    before = signal.signal(signal.SIGTERM, terminate)
+    try:
+        command()
     except (UserError, OSError) as error:
         print(f"mmjax: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("mmjax: interrupted. The same command resumes a run.", file=sys.stderr)
-        return 130
+        return 128 + next(iter(stop.args), signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     return 0
+
+
+def _with_others(flags: argparse.Namespace, cluster: list[Any]) -> None:
+    processes.join(*cluster)
+    if not processes.leads():
+        logging.getLogger("mmjax").setLevel(logging.ERROR)
+    with redirect_stdout(sys.stdout if processes.leads() else io.StringIO()):
+        flags.command(flags)
 
 
 def _run(flags: argparse.Namespace) -> None:
@@ -81,15 +119,15 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
         "--config",
         help="a config file or a packaged name, with :smoke to shrink it (default: the workdir's)",
     )
-    run.add_argument("--workdir", type=_path, help="default: runs/<config name>")
+    run.add_argument("--workdir", type=as_path, help="default: runs/<config name>")
     for flag in sorted(config_flags):
         run.add_argument(flag, dest=flag.removeprefix("--"), help=argparse.SUPPRESS)
 
     generate = commands.add_parser("generate", help="draw samples from a finished run")
     generate.set_defaults(command=_generate)
-    generate.add_argument("--workdir", type=_path, required=True)
+    generate.add_argument("--workdir", type=as_path, required=True)
     generate.add_argument(
-        "--out", type=_path, required=True, help=".npz, .csv, or a folder for PNGs"
+        "--out", type=as_path, required=True, help=".npz, .csv, or a folder for PNGs"
     )
     generate.add_argument("--count", type=int, help="default: 1000, or all of --images")
     generate.add_argument("--seed", type=int, default=0, help="default: %(default)s")
@@ -103,8 +141,8 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     invert = commands.add_parser("invert", help="find examples' noise and their likelihood")
     invert.set_defaults(command=_invert)
     invert.add_argument("data", help="a data source")
-    invert.add_argument("--workdir", type=_path, required=True)
-    invert.add_argument("--out", type=_path, required=True, help="a .npz file")
+    invert.add_argument("--workdir", type=as_path, required=True)
+    invert.add_argument("--out", type=as_path, required=True, help="a .npz file")
     invert.add_argument("--split", help="its train, validation or test split (default: all)")
     invert.add_argument("--solver", default="dopri5", help="default: %(default)s")
     invert.add_argument(
@@ -125,12 +163,16 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     compare.add_argument("--split", help="the reference's train, validation or test split")
     compare.add_argument("--image-size", type=int, help="crop and resize folders' images to this")
     compare.add_argument("--crop", type=int, help="first take this central square of the reference")
+
+    for command in (run, generate, invert, compare):
+        cluster = command.add_argument_group("several processes")
+        cluster.add_argument(
+            "--distributed", action="store_true", help="join a Slurm, MPI or Cloud TPU cluster"
+        )
+        cluster.add_argument("--coordinator", help="or join these: the first one's HOST:PORT,")
+        cluster.add_argument("--processes", type=int, help="their number,")
+        cluster.add_argument("--process-id", type=int, help="and this one's place, from 0")
     return parser
-
-
-def _path(text: str) -> Path:
-    # A shell leaves the tilde of --flag=~/path as it is.
-    return Path(text).expanduser()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The map between users' examples and the space that a flow works in."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike, Float, Float32
@@ -31,6 +32,9 @@ class Units:
     @classmethod
     def from_record(cls, record: dict[str, list]) -> "Units":
         return cls(**{key: tuple(value) for key, value in record.items()})
+
+    def record(self) -> dict[str, Any]:
+        return asdict(self)
 
     @property
     def images(self) -> bool:

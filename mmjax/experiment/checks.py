@@ -1,6 +1,5 @@
 """Everything that can be checked before long work begins."""
 
-import jax
 from ml_collections import ConfigDict
 
 from mmjax.data.classes import ClassList
@@ -31,6 +30,10 @@ def check_config(config: ConfigDict) -> None:
             not (config.method == "swf" and config[key]), f"{key} is for method=marginal_matching."
         )
     _check_conditions(config)
+    _require(
+        not config.flow.mixed_precision or config.flow.net.kind == "unet",
+        "flow.mixed_precision is for flow.net.kind=unet.",
+    )
     if config.improve.budget:
         _require("guidance" not in config.correctors, "improve can't be run with class guidance.")
         calls = 1 if config.sampler.guidance_scale == 1 else 2
@@ -201,11 +204,7 @@ def _check_task(config: ConfigDict, splits: Splits) -> None:
 
 
 def _check_network(name: str, section: ConfigDict) -> None:
-    devices, net = jax.device_count(), section.net
-    _require(
-        section.batch_size % devices == 0,
-        f"{name}.batch_size is split over {devices} devices, so it must be a multiple of that.",
-    )
+    net = section.net
     if net.kind == "unet":
         levels = len(net.multipliers)
         _require(

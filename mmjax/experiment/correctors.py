@@ -10,28 +10,30 @@ from mmjax.correctors.flow import CALLS_PER_STEP
 from mmjax.data.classes import ClassList
 from mmjax.experiment.candidates import is_conditional
 from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.network_correctors import fit_network, load_network
-from mmjax.experiment.sliced_corrector import fit_sliced, load_sliced
+from mmjax.experiment.network_correctors import fit_network, load_network, network_needs
+from mmjax.experiment.sliced_corrector import fit_sliced, load_sliced, sliced_needs
 from mmjax.fields import Field
 
 
 class Corrector(NamedTuple):
-    """How to fit one for a flow, how to load it from its stage, and the paper's count of calls.
+    """The marginals that it still needs, how to fit and load it, and the paper's count of calls.
 
-    The first two are told how many classes it is conditioned on.
+    The first three are told how many classes it is conditioned on.
     """
 
+    needs: Callable[[Context, str, str, int], tuple[str, ...]]
     fit: Callable[[Context, Trained, str, int], Trained]
     load: Callable[[ConfigDict, str, int, tuple[int, ...], Path], Field]
     nfe: Callable[[ConfigDict], int]
 
 
+_NETWORK = network_needs, fit_network, load_network
 CORRECTORS = {
-    "score": Corrector(fit_network, load_network, lambda section: 1),
-    "classifier": Corrector(fit_network, load_network, lambda section: 2),
-    "guidance": Corrector(fit_network, load_network, lambda section: 2),
-    "flow_corrector": Corrector(fit_network, load_network, lambda s: CALLS_PER_STEP * s.steps),
-    "sliced": Corrector(fit_sliced, load_sliced, lambda section: 0),
+    "score": Corrector(*_NETWORK, lambda section: 1),
+    "classifier": Corrector(*_NETWORK, lambda section: 2),
+    "guidance": Corrector(*_NETWORK, lambda section: 2),
+    "flow_corrector": Corrector(*_NETWORK, lambda s: CALLS_PER_STEP * s.steps),
+    "sliced": Corrector(sliced_needs, fit_sliced, load_sliced, lambda section: 0),
 }
 
 

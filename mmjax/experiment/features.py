@@ -13,9 +13,9 @@ from jaxtyping import Array, Float
 
 from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
+from mmjax.devices import on_own_devices
 from mmjax.errors import UserError, explaining, look_up
 from mmjax.fitting.bulk import even_batch_size, map_batches
-from mmjax.fitting.devices import on_every_device
 from mmjax.fitting.labeller import labeller
 from mmjax.metrics.statistics import MOST_KEPT
 from mmjax.pretrained.extractors import FID_SHA256, Extractor, dinov2, inception
@@ -79,7 +79,7 @@ def load_features(name: str, weights: str, train: Subset, units: Units) -> Featu
         cache_folder().mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=cache_folder()).close()
         extractor = NETWORKS[name](weights, train)
-    network = Partial(_apply, jax.device_put(extractor.network, on_every_device()))
+    network = Partial(_apply, on_own_devices(extractor.network))
     limit = _IMAGES_A_DEVICE.get(jax.default_backend(), 64) * jax.device_count()
 
     def extract(batches: Iterable[Examples]) -> Iterator[Rows]:

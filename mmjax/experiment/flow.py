@@ -1,7 +1,6 @@
 """The flow stage: training a flow, or taking in one that is trained."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,62 +12,106 @@ from jaxtyping import PyTree, UInt8
 from ml_collections import ConfigDict
 
 from mmjax.data.batches import examples_at, rows_at
+from mmjax.devices import on_own_devices
 from mmjax.experiment.candidates import base_candidate
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.correctors import class_count
 from mmjax.experiment.frozen import probed_classes
-from mmjax.experiment.networks import build_net, build_recipe, flow_loss, training_inputs
+from mmjax.experiment.networks import build_net, build_trainer, flow_loss, training_inputs
 from mmjax.experiment.report.pictures import mosaic
 from mmjax.experiment.workdir import IMPORTED, earlier_inputs, in_use, stage
-from mmjax.fields import NO_CLASS, Field, field_arguments
+from mmjax.fields import NO_CLASS, Field
 from mmjax.fitting.training import Batches, train
 from mmjax.flows.adapters import classifier_free
 from mmjax.flows.couplings import couple
 from mmjax.pretrained.imported import ImportedFlow
 from mmjax.pretrained.own import OwnFlow, same_outputs
+from mmjax.processes import by_leader
 
 _PREVIEWS = 32
 _KINDS = {"target": "FM", "variance_preserving": "VP-CFM", "schrodinger_bridge": "SB-CFM"}
 
 
-def fit_flow(run: Context) -> Trained:
-    section, units, coupling = run.config.flow, run.units, _coupling(run.config.flow)
+def flow_stage(run: Context, flow: ImportedFlow | OwnFlow | None) -> Path:
+    """Returns the folder of the `flow` that is given, or else of the one that the run trains.
+
+    Every later stage depends on the seed and the training data through its name.
+    """
+    data = {"train": run.splits.train.digest(), "flip": run.config.data.flip}
+    data |= {"units": run.units.record()} | in_use(
+        labels=run.config.flow.conditional and run.labels_digest(),
+        source=run.source and run.source.train.digest(),
+    )
+    inputs = _identity(run, flow) | {"seed": run.config.seed, "data": data}
+    return stage(run.workdir, "flow", inputs)
+
+
+def flow_name(config: ConfigDict, folder: Path) -> str:
+    return folder.name + _use(config)
+
+
+def fit_flow(run: Context, folder: Path) -> Trained:
+    section, units = run.config.flow, run.units
     net = build_net(section, class_count(run.config, "flow", run.classes))
-    path = in_use(path=section.path != "linear" and section.path, sigma=section.path_sigma)
-    inputs = training_inputs(section) | {"coupling": {"name": section.coupling} | coupling}
-    inputs |= in_use(path=path, label_dropout=section.conditional and section.label_dropout)
-    folder, origin = _flow_stage(run, inputs), run.starts("train", _PREVIEWS).origin
+    origin = run.starts("train", _PREVIEWS).origin
 
     def preview(weights: PyTree) -> UInt8[np.ndarray, "height width channels"]:
         flow = Trained(Partial(net.apply, weights), folder, "")
         sampler = run.sampler(base_candidate(run.config), flow, origin)
         return mosaic(units.decode(np.nan_to_num(sampler(jax.random.key(0), _PREVIEWS))))
 
+    loss = partial(flow_loss, **_path(section))
     weights = train(
-        net,
-        field_arguments(units.shape),
-        partial(flow_loss, **path),
-        _pairs(run, partial(couple, coupling=section.coupling, **coupling)),
-        build_recipe(section),
-        seed=run.seed("flow"),
+        build_trainer(section, net, units.shape, loss, run.seed("flow")),
+        _pairs(run, partial(couple, coupling=section.coupling, **_coupling(section))),
         directory=folder,
         name="flow",
         preview=preview if units.images else None,
     )
     kind = _KINDS.get(section.path, "I-CFM" if section.coupling == "independent" else "OT-CFM")
-    return _trained(run, Partial(net.apply, weights), folder, kind)
+    return _trained(run.config, ImportedFlow(kind, net, weights, units.shape), folder)
 
 
-def as_sampled(config: ConfigDict, velocity: Field) -> Field:
+def import_flow(run: Context, flow: ImportedFlow | OwnFlow, folder: Path) -> Trained:
+    if isinstance(flow, ImportedFlow) and not (folder / IMPORTED).exists():
+        flow.save(folder / IMPORTED)
+    return _trained(run.config, flow, folder)
+
+
+def as_sampled(config: ConfigDict, flow: ImportedFlow | OwnFlow) -> Field:
     """Returns the velocity that is solved, forwards and backwards alike."""
+    velocity = on_own_devices(flow.velocity(config.sampler.mixed_precision))
     scale = config.sampler.guidance_scale
     return velocity if scale == 1 else classifier_free(velocity, scale)
 
 
-def _trained(run: Context, velocity: Field, folder: Path, kind: str) -> Trained:
-    scale = run.config.sampler.guidance_scale
-    use = "" if scale == 1 else f" guided by {scale}"
-    return Trained(as_sampled(run.config, velocity), folder, kind, use)
+def _trained(config: ConfigDict, flow: ImportedFlow | OwnFlow, folder: Path) -> Trained:
+    return Trained(as_sampled(config, flow), folder, flow.kind, _use(config))
+
+
+def _use(config: ConfigDict) -> str:
+    scale, mixed = config.sampler.guidance_scale, config.sampler.mixed_precision
+    return f" guided by {scale}" * (scale != 1) + " in mixed precision" * mixed
+
+
+def _identity(run: Context, flow: ImportedFlow | OwnFlow | None) -> dict[str, Any]:
+    if isinstance(flow, ImportedFlow):
+        return flow.identity()
+    if isinstance(flow, OwnFlow):
+        probe = flow.probe(run.units.shape, probed_classes(run.config, run.classes))
+        # Another machine rounds otherwise, which is no reason to start anew.
+        earlier = (inputs.get("probe") for inputs in earlier_inputs(run.workdir, "flow"))
+        probe = next((other for other in earlier if other and same_outputs(probe, other)), probe)
+        return {"function": flow.kind, "probe": by_leader(lambda: probe)}
+    section = run.config.flow
+    coupling = {"name": section.coupling} | _coupling(section)
+    dropout = section.conditional and section.label_dropout
+    optional = in_use(path=_path(section), label_dropout=dropout)
+    return training_inputs(section) | {"coupling": coupling} | optional
+
+
+def _path(section: ConfigDict) -> dict[str, Any]:
+    return in_use(path=section.path != "linear" and section.path, sigma=section.path_sigma)
 
 
 def _coupling(section: ConfigDict) -> dict[str, Any]:
@@ -98,28 +141,3 @@ def _pairs(run: Context, pair: Callable[..., np.ndarray]) -> Batches:
         return pair(rng, x0, x1, true), x1, told
 
     return batches
-
-
-def import_flow(run: Context, flow: ImportedFlow | OwnFlow) -> Trained:
-    if isinstance(flow, ImportedFlow):
-        folder = _flow_stage(run, flow.identity())
-        if not (folder / IMPORTED).exists():
-            flow.save(folder / IMPORTED)
-    else:
-        probe = flow.probe(run.units.shape, probed_classes(run.config, run.classes))
-        # Another machine rounds otherwise, which is no reason to start anew.
-        earlier = (inputs.get("probe") for inputs in earlier_inputs(run.workdir, "flow"))
-        probe = next((other for other in earlier if other and same_outputs(probe, other)), probe)
-        folder = _flow_stage(run, {"function": flow.kind, "probe": probe})
-    return _trained(run, flow.velocity(), folder, flow.kind)
-
-
-def _flow_stage(run: Context, inputs: dict[str, Any]) -> Path:
-    """Every later stage depends on the seed and the training data through this one's name."""
-    train, flip = run.splits.train.digest(), run.config.data.flip
-    data = {"train": train, "flip": flip, "units": asdict(run.units)}
-    data |= in_use(
-        labels=run.config.flow.conditional and run.labels_digest(),
-        source=run.source and run.source.train.digest(),
-    )
-    return stage(run.workdir, "flow", inputs | {"seed": run.config.seed, "data": data})

@@ -19,6 +19,7 @@ from mmjax.pretrained.diffusers import read_diffusers
 from mmjax.pretrained.imported import ImportedFlow
 from mmjax.pretrained.own import FUNCTION_NAME, OwnFlow, same_outputs
 from mmjax.pretrained.torchcfm import RELEASED, read_torchcfm
+from mmjax.storage.paths import as_path
 
 
 class Frozen(NamedTuple):
@@ -30,7 +31,12 @@ class Frozen(NamedTuple):
 
 
 def load_flow(
-    source: str | Path, *, ema: bool = True, heads: int = 0, head_channels: int = 0
+    source: str | Path,
+    *,
+    ema: bool = True,
+    heads: int = 0,
+    head_channels: int = 0,
+    mixed_precision: bool = False,
 ) -> Field:
     """Returns a trained model as `velocity(t, x)`, from noise at t = 0 to NHWC images in [-1, 1].
 
@@ -43,12 +49,14 @@ def load_flow(
         heads: For torchcfm: `num_heads`, which the tensors don't show.
         head_channels: For torchcfm: `num_head_channels`. Neither is needed for a checkpoint of
             its CIFAR-10 script.
+        mixed_precision: Runs a UNet in bfloat16, on TPUs and on NVIDIA GPUs from Ampere on.
     """
-    return find_flow(str(source), ema=ema, heads=heads, head_channels=head_channels).flow.velocity()
+    frozen = find_flow(str(source), ema=ema, heads=heads, head_channels=head_channels)
+    return frozen.flow.velocity(mixed_precision)
 
 
 def find_flow(name: str, *, ema: bool, heads: int, head_channels: int) -> Frozen:
-    path = Path(name).expanduser()
+    path = as_path(name)
     with explaining(f"Cannot load the flow {name}"):
         if path.is_file() or name in RELEASED:
             return Frozen(read_torchcfm(name, ema=ema, heads=heads, head_channels=head_channels))

@@ -14,6 +14,7 @@ from mmjax.fields import Batch
 from mmjax.fitting.bulk import draw_examples
 from mmjax.randomness import sample_keys
 from mmjax.sampling.sampler import Sampler
+from mmjax.storage.paths import as_path
 from mmjax.storage.samples import write_csv, write_npz, write_pngs
 
 
@@ -37,7 +38,7 @@ def generate(
     its held-out points, or in their order those of `source`. Other runs draw 1,000 by default.
     Returns how many were written.
     """
-    out = Path(out).expanduser()
+    out = as_path(out)
     write = {".npz": write_npz, ".csv": write_csv, "": write_pngs}.get(
         "" if out.is_dir() else out.suffix.lower()
     )
@@ -49,7 +50,7 @@ def generate(
         raise UserError(f"The folder {out} is not empty. Give a new one.")
     if out.is_file() and not overwrite:
         raise UserError(f"{out} exists. Give another path, or pass --overwrite.")
-    run = open_run(Path(workdir).expanduser(), row)
+    run = open_run(as_path(workdir), row)
     if write is write_pngs and not run.units.images:
         raise UserError("This run makes rows of numbers, not images. Give a .npz or a .csv.")
     if (images is None) == (run.config.method == "swf" and run.config.swf.task == "inpainting"):

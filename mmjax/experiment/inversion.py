@@ -17,6 +17,7 @@ from mmjax.flows.marginals import invert
 from mmjax.randomness import sample_keys
 from mmjax.sampling.sampler import Sampler, sample
 from mmjax.storage.files import atomic_write
+from mmjax.storage.paths import as_path
 
 
 def invert_data(
@@ -36,12 +37,12 @@ def invert_data(
     With a `trace`, "exact" or "hutchinson", it adds `nats`: the log-density in the data's own
     units, of images with their grey levels dequantised. Returns the means over the examples.
     """
-    out = Path(out).expanduser()
+    out = as_path(out)
     if out.suffix.lower() != ".npz" or (out.exists() and not overwrite):
         raise UserError(f"Cannot write {out}. Give a new .npz file, or pass --overwrite.")
     if batch_size is not None and batch_size < 1:
         raise UserError("The batch size must be 1 or more.")
-    run = open_run(Path(workdir).expanduser(), first_row=True)
+    run = open_run(as_path(workdir), first_row=True)
     if not isinstance(run.model, Sampler):
         raise UserError("A sliced flow has no velocity, and can't be inverted.")
     if trace is not None:

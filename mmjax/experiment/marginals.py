@@ -1,5 +1,6 @@
 """The marginals stage."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from ml_collections import ConfigDict
 from mmjax.data.batches import examples_at, rows_at
 from mmjax.experiment.candidates import base_candidate
 from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.workdir import earlier_inputs, in_use, stage
+from mmjax.experiment.workdir import earlier_inputs, in_use, stage, stage_folder
 from mmjax.fitting.marginals import Ends, Marginals, fill_store
 from mmjax.flows.integrate import time_grid
 from mmjax.storage.marginal_store import MarginalStore, filled_paths
@@ -21,12 +22,10 @@ def corrected_steps(config: ConfigDict, name: str) -> tuple[int, ...]:
     return tuple(sorted({last if n == -1 else n for n in config[name].at_steps or range(last + 1)}))
 
 
-def marginal_inputs(
-    run: Context, flow: Trained, side: str, steps: tuple[int, ...]
-) -> dict[str, Any]:
+def marginal_inputs(run: Context, flow: str, side: str, steps: tuple[int, ...]) -> dict[str, Any]:
     """Returns what the "backward" or "forward" marginals at the grid's `steps` depend on."""
     return {
-        "flow": flow.name,
+        "flow": flow,
         "solver": run.config.sampler.solver,
         "steps": run.config.sampler.steps,
         "at_steps": steps,
@@ -34,14 +33,44 @@ def marginal_inputs(
     } | in_use(interpolated=side == "backward" and run.config.marginals.interpolate)
 
 
+def store_inputs(
+    run: Context,
+    flow: str,
+    side: str,
+    steps: tuple[int, ...],
+    planned: Sequence[dict[str, Any]] = (),
+) -> dict[str, Any]:
+    """Returns the inputs of the store that serves those marginals.
+
+    That is the one of fewest times that is finished or `planned`, and else a new one.
+    """
+    inputs = marginal_inputs(run, flow, side, steps)
+    needed = _needed_steps(run, steps, inputs.pop("interpolated", False))
+    finished = [
+        earlier
+        for earlier in earlier_inputs(run.workdir, side)
+        if filled_paths(stage_folder(run.workdir, side, earlier)) == earlier["count"]
+    ]
+    enough = (
+        tuple(other["at_steps"])
+        for other in [*finished, *planned]
+        if other == inputs | {"at_steps": other["at_steps"]}
+        and set(needed) <= set(other["at_steps"])
+    )
+    return inputs | {"at_steps": min(enough, key=len, default=needed)}
+
+
 def marginals(
     run: Context, flow: Trained, side: str, steps: tuple[int, ...], labelled: bool
 ) -> Marginals:
     """Returns those marginals, solving whatever is not yet stored."""
-    config, inputs = run.config, marginal_inputs(run, flow, side, steps)
-    interpolated, count = inputs.pop("interpolated", False), inputs["count"]
-    needed = (0, config.sampler.steps) if interpolated else steps
-    stored = inputs["at_steps"] = _steps_to_store(run, side, inputs, needed)
+    config, inputs = run.config, store_inputs(run, flow.name, side, steps)
+    interpolated = "interpolated" in marginal_inputs(run, flow.name, side, steps)
+    needed, stored, count = (
+        _needed_steps(run, steps, interpolated),
+        inputs["at_steps"],
+        inputs["count"],
+    )
     folder = stage(run.workdir, side, inputs)
     store = MarginalStore(folder, (len(stored), count, *run.units.shape))
 
@@ -75,18 +104,8 @@ class PathEnds:
         return self.origin.start(key, np.arange(start, stop), run.units.shape).x, classes
 
 
-def _steps_to_store(
-    run: Context, side: str, inputs: dict[str, Any], needed: tuple[int, ...]
-) -> tuple[int, ...]:
-    """Prefers the fewest times that earlier work has of the same paths, if it is finished."""
-    enough = (
-        tuple(earlier["at_steps"])
-        for earlier in earlier_inputs(run.workdir, side)
-        if earlier == inputs | {"at_steps": earlier["at_steps"]}
-        and set(needed) <= set(earlier["at_steps"])
-        and filled_paths(stage(run.workdir, side, earlier, announce=False)) == inputs["count"]
-    )
-    return min(enough, key=len, default=needed)
+def _needed_steps(run: Context, steps: tuple[int, ...], interpolated: bool) -> tuple[int, ...]:
+    return (0, run.config.sampler.steps) if interpolated else steps
 
 
 def _path_count(run: Context, side: str) -> int:

@@ -17,11 +17,12 @@ from mmjax.correctors.guidance import guidance_displacement, guidance_loss
 from mmjax.correctors.score import score_displacement, score_loss
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.marginals import corrected_steps, marginal_inputs, marginals
-from mmjax.experiment.networks import build_net, build_recipe, flow_loss, training_inputs
-from mmjax.experiment.workdir import in_use, stage
+from mmjax.experiment.networks import build_net, build_trainer, flow_loss, training_inputs
+from mmjax.experiment.workdir import in_use, stage, stage_folder
 from mmjax.fields import Field, field_arguments, precise
 from mmjax.fitting.marginals import MarginalBatches
-from mmjax.fitting.training import Batches, Loss, steps_done, train, trained_weights
+from mmjax.fitting.training import Batches, steps_done, train, trained_weights
+from mmjax.fitting.update import Loss
 from mmjax.flows.couplings import couple
 from mmjax.nets.classifier import Classifier
 
@@ -92,28 +93,35 @@ _DESIGNS = {
 }
 
 
+def network_needs(run: Context, flow: str, name: str, classes: int) -> tuple[str, ...]:
+    """A finished corrector needs no marginals, which users may have deleted for their size."""
+    folder = stage_folder(run.workdir, name, _inputs(run, flow, name, classes))
+    finished = steps_done(folder) == run.config[name].train_steps
+    return () if finished else _DESIGNS[name](run.config[name], classes).sides
+
+
 def fit_network(run: Context, flow: Trained, name: str, classes: int) -> Trained:
     section, design = run.config[name], _DESIGNS[name](run.config[name], classes)
-    steps = corrected_steps(run.config, name)
-    inputs = training_inputs(section) | {
-        "loss": design.settings,
-        "marginals": {side: marginal_inputs(run, flow, side, steps) for side in design.sides},
-    }
-    folder = stage(run.workdir, name, inputs | in_use(labels=classes and run.labels_digest()))
-    # A finished corrector needs no marginals, which users may have deleted for their size.
-    needed = () if steps_done(folder) == section.train_steps else design.sides
-    sides = [marginals(run, flow, side, steps, side in design.labelled) for side in needed]
+    folder = stage(run.workdir, name, _inputs(run, flow.name, name, classes))
+    sides = [
+        marginals(run, flow, side, corrected_steps(run.config, name), side in design.labelled)
+        for side in network_needs(run, flow.name, name, classes)
+    ]
+    loss = precise(partial(design.loss, **design.settings))
     weights = train(
-        design.net,
-        field_arguments(run.units.shape),
-        precise(partial(design.loss, **design.settings)),
+        build_trainer(section, design.net, run.units.shape, loss, run.seed(name)),
         design.batches(sides, run.seed(f"{name} data")),
-        build_recipe(section),
-        seed=run.seed(name),
         directory=folder,
         name=name,
     )
     return Trained(design.with_weights(weights), folder, name, design.use)
+
+
+def _inputs(run: Context, flow: str, name: str, classes: int) -> dict[str, Any]:
+    design, steps = _DESIGNS[name](run.config[name], classes), corrected_steps(run.config, name)
+    sides = {side: marginal_inputs(run, flow, side, steps) for side in design.sides}
+    inputs = training_inputs(run.config[name]) | {"loss": design.settings, "marginals": sides}
+    return inputs | in_use(labels=classes and run.labels_digest())
 
 
 def load_network(

@@ -3,10 +3,11 @@
 import dataclasses
 from typing import Any
 
+import flax.linen as nn
 from ml_collections import ConfigDict
 
-from mmjax.fields import Scalar
-from mmjax.fitting.training import Recipe
+from mmjax.fields import Scalar, field_arguments
+from mmjax.fitting.update import Loss, Recipe, Trainer
 from mmjax.flows.loss import flow_matching_loss
 from mmjax.nets import NETS
 from mmjax.nets.mlp import MLP
@@ -18,14 +19,18 @@ def build_net(section: ConfigDict, classes: int = 0) -> MLP | UNet:
     return kind(**_fields_of(kind, section.net), classes=classes)
 
 
-def build_recipe(section: ConfigDict) -> Recipe:
-    return Recipe(**_fields_of(Recipe, section))
+def build_trainer(
+    section: ConfigDict, net: nn.Module, shape: tuple[int, ...], loss: Loss, seed: int
+) -> Trainer:
+    recipe, options = Recipe(**_fields_of(Recipe, section)), _fields_of(Trainer, section)
+    return Trainer(net, field_arguments(shape), loss, recipe, seed, **options)
 
 
 def training_inputs(section: ConfigDict) -> dict[str, Any]:
     """Returns the settings of the network and the recipe that the trained weights depend on."""
     net = {"kind": section.net.kind} | _fields_of(NETS[section.net.kind], section.net)
     recipe = _fields_of(Recipe, section)
+    net.pop("remat", None)
     del recipe["checkpoint_every"]
     return {"net": net} | recipe
 

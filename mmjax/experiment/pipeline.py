@@ -5,7 +5,7 @@ study repeats the stages after the flow.
 """
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,10 @@ from mmjax.experiment.config.loading import complete, load_config
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.correctors import CORRECTORS, class_count
 from mmjax.experiment.diagnosis import Diagnosis
+from mmjax.experiment.disk import check_space
 from mmjax.experiment.evaluation import evaluate
 from mmjax.experiment.features import load_features
-from mmjax.experiment.flow import fit_flow, import_flow
+from mmjax.experiment.flow import fit_flow, flow_name, flow_stage, import_flow
 from mmjax.experiment.frozen import Frozen, find_flow
 from mmjax.experiment.improving import improve_flow
 from mmjax.experiment.report.page import render_report
@@ -34,6 +35,7 @@ from mmjax.experiment.studies import STUDIES, study_configs
 from mmjax.experiment.swf import SlicedRun
 from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, SOURCE, claim, in_use, stage
 from mmjax.storage.files import atomic_write, read_record, write_record
+from mmjax.storage.paths import as_path
 from mmjax.storage.samples import write_npz
 
 _log = logging.getLogger(__name__)
@@ -42,7 +44,7 @@ _log = logging.getLogger(__name__)
 def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
     """Runs or resumes an experiment in `workdir`, and returns what results.json holds."""
     config = complete(config.to_dict()) if isinstance(config, ConfigDict) else load_config(config)
-    workdir = Path(workdir).expanduser()
+    workdir = as_path(workdir)
     check_config(config)
     context, frozen = _prepare(config, workdir)
     sliced = SlicedRun(context) if config.method == "swf" else None
@@ -50,7 +52,7 @@ def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
     with claim(workdir):
         write_record(workdir / CONFIG, {"config": config.to_dict()})
         results = sliced.results() if sliced else _marginal_matching(context, frozen)
-        results |= {"units": asdict(context.units), "config": config.to_dict()}
+        results |= {"units": context.units.record(), "config": config.to_dict()}
         page = render_report(results, workdir, context.splits.train)
         # The stage keeps these results when a run with other settings replaces the top ones.
         inputs = {key: results[key] for key in ("config", "networks", "real", "tuning")}
@@ -93,7 +95,10 @@ def _read(config: ConfigDict, name: str) -> Splits:
 
 
 def _marginal_matching(run: Context, frozen: Frozen | None) -> dict[str, Any]:
-    flow = import_flow(run, frozen.flow) if frozen else fit_flow(run)
+    folder = flow_stage(run, frozen.flow if frozen else None)
+    points = (replace(run, config=config) for _, _, config in study_configs(run.config))
+    check_space(run, points, flow_name(run.config, folder))
+    flow = import_flow(run, frozen.flow, folder) if frozen else fit_flow(run, folder)
     diagnosis = Diagnosis(run, flow) if run.config.diagnosis.count else None
     # Before the correctors, so that its warning comes before their long work.
     findings = diagnosis.of_flow() if diagnosis else {}

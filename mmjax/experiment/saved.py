@@ -26,6 +26,7 @@ from mmjax.fitting.sliced import FLOW
 from mmjax.fitting.sliced_flow import SlicedFlow
 from mmjax.sampling.origin import Origin
 from mmjax.sampling.sampler import Sampler
+from mmjax.storage.paths import as_path
 from mmjax.storage.samples import read_npz
 
 
@@ -50,7 +51,7 @@ def load(
 
     In place of a workdir, it takes the file of a saved sampler, with the `velocity` that it is for.
     """
-    path = Path(workdir).expanduser()
+    path = as_path(workdir)
     if velocity is None and not path.is_file():
         return open_run(path, row).model
     if velocity is None or row or not path.is_file():
@@ -75,7 +76,7 @@ def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False)
             )
         return SavedRun(row["name"], sliced_flow.load(path), units, config)
 
-    velocity = as_sampled(config, flow_of_run(workdir, results).flow.velocity())
+    velocity = as_sampled(config, flow_of_run(workdir, results).flow)
     candidate = Candidate.of_row(row)
     kinds = {entry.corrector for entry in candidate.plan}
     conditional = any(is_conditional(config, kind) for kind in ("flow", *kinds))

@@ -1,6 +1,7 @@
 """The stage of the sliced corrector."""
 
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ from ml_collections import ConfigDict
 from mmjax.correctors.sliced import fit_transport, sliced_displacement
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.marginals import corrected_steps, marginal_inputs, marginals
-from mmjax.experiment.workdir import stage
+from mmjax.experiment.workdir import stage, stage_folder
 from mmjax.fields import Field
 from mmjax.fitting.marginals import Marginals
 from mmjax.fitting.progress import progress_bar
@@ -24,12 +25,16 @@ _SIDES = ("forward", "backward")
 _MOST_PATHS = 50_000
 
 
+def sliced_needs(run: Context, flow: str, name: str, classes: int) -> tuple[str, ...]:
+    folder = stage_folder(run.workdir, name, _inputs(run, flow, name))
+    finished = all(_file(folder, step).exists() for step in corrected_steps(run.config, name))
+    return () if finished else _SIDES
+
+
 def fit_sliced(run: Context, flow: Trained, name: str, classes: int) -> Trained:
     section, steps, shape = run.config[name], corrected_steps(run.config, name), run.units.shape
-    sides = {side: marginal_inputs(run, flow, side, steps) for side in _SIDES}
-    settings = {key: section[key] for key in ("directions", "windows", "knots")}
-    folder = stage(run.workdir, name, settings | {"marginals": sides})
-    particles = min(sides["forward"]["count"], _MOST_PATHS)
+    folder = stage(run.workdir, name, inputs := _inputs(run, flow.name, name))
+    particles = min(inputs["marginals"]["forward"]["count"], _MOST_PATHS)
     stages = level_stages(as_grid(shape), section.windows, section.directions, particles)
 
     left = [(index, step) for index, step in enumerate(steps) if not _file(folder, step).exists()]
@@ -51,6 +56,13 @@ def load_sliced(
     steps = corrected_steps(config, name)
     times = jnp.asarray(time_grid(config.sampler.steps)[np.array(steps)])
     return Partial(sliced_displacement, times, [read_legs(_file(folder, n))[0] for n in steps])
+
+
+def _inputs(run: Context, flow: str, name: str) -> dict[str, Any]:
+    steps = corrected_steps(run.config, name)
+    sides = {side: marginal_inputs(run, flow, side, steps) for side in _SIDES}
+    settings = {key: run.config[name][key] for key in ("directions", "windows", "knots")}
+    return settings | {"marginals": sides}
 
 
 def _points(side: Marginals, time: int) -> Points:

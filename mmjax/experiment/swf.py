@@ -1,7 +1,6 @@
 """A run that fits a sliced-Wasserstein flow: data → flow → new samples → metrics."""
 
-import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,7 @@ from mmjax.experiment.context import Context
 from mmjax.experiment.masks import known_pixels
 from mmjax.experiment.scoring import Scorer
 from mmjax.experiment.workdir import PREVIEW, stage
-from mmjax.fitting.sliced import PREVIEWS, Fitting, Ride, Settings, previewed
-from mmjax.fitting.sliced_flow import SlicedFlow
+from mmjax.fitting.sliced import PREVIEWS, Fitting, Ride, Settings
 from mmjax.randomness import one_key_each
 from mmjax.sliced.leg import Points
 from mmjax.storage.files import read_record, write_record
@@ -69,7 +67,7 @@ class SlicedRun:
         recorded = fitting.record_gigabytes <= run.config.swf.max_record_gb
         # The training split is there for the check for copies, which depends on all of it.
         inputs = fitting.identity() | {
-            "units": asdict(run.units),
+            "units": run.units.record(),
             "train": run.splits.train.digest(),
         }
         flow = stage(run.workdir, "swf", inputs | ({} if recorded else {"riders": asked}))
@@ -78,7 +76,7 @@ class SlicedRun:
         model = fitting.record(flow) if recorded else None
         if not (record.exists() and samples.exists()):
             start = space.start(keys, self._asked, self._given)
-            ride = _replay(model, start) if model else fitting.carry(start, flow)
+            ride = fitting.carry(start, flow, model)
             examples = run.units.decode(space.decode(ride.points, self._given))
             write_npz(samples, [examples], count)
             if run.units.images:
@@ -114,14 +112,6 @@ class SlicedRun:
             "baseline": None,
             **read_record(samples.with_name("measures.json")),
         }
-
-
-def _replay(flow: SlicedFlow, points: Points) -> Ride:
-    started, previews = time.perf_counter(), []
-    for leg in flow.legs:
-        points = flow.space.confine(leg(points))
-        previews.append(np.asarray(points.x[:PREVIEWS]))
-    return Ride(points, np.stack(previews)[previewed(len(previews))], time.perf_counter() - started)
 
 
 def _by_class(examples: Examples, labels: Shaped[np.ndarray, " count"]) -> np.ndarray:

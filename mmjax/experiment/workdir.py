@@ -11,12 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
 from mmjax.errors import UserError
 from mmjax.experiment.config.loading import complete, flatten
-from mmjax.storage.files import check_format, name_for, read_record, write_record
+from mmjax.storage.files import check_format, locked, name_for, read_record, write_record
+from mmjax.storage.paths import modified
 
 CONFIG, RESULTS, REPORT = "config.json", "results.json", "report.html"
 # In the stage of a flow that the run did not train.
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def claim(workdir: Path) -> Iterator[None]:
-    """Opens `workdir` for one run at a time. The lock ends with the process, however it ends."""
+    """Opens `workdir` for one run at a time."""
     if "[" in str(workdir.resolve()):
         raise UserError(
             f"orbax loses checkpoints under a path with [ in it, as {workdir.resolve()} has. "
@@ -42,12 +42,9 @@ def claim(workdir: Path) -> Iterator[None]:
         raise UserError(
             f"{workdir} holds a {foreign[0]} that mmjax did not write. Choose another workdir."
         )
-    workdir.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(workdir / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another run is using {workdir}. Wait, or use another workdir.") from None
-    with lock:
+    with locked(
+        workdir / ".lock", f"Another run is using {workdir}. Wait, or use another workdir."
+    ):
         check_format(workdir)
         yield
 
@@ -69,9 +66,14 @@ def finished_results(workdir: Path) -> dict[str, Any]:
     return read_record(workdir / RESULTS)
 
 
-def stage(workdir: Path, kind: str, inputs: dict[str, Any], *, announce: bool = True) -> Path:
+def stage_folder(workdir: Path, kind: str, inputs: dict[str, Any]) -> Path:
     """Returns the folder of the stage of this `kind` that depends on exactly `inputs`."""
-    folder = workdir / "stages" / f"{kind}-{name_for(inputs)}"
+    return workdir / "stages" / f"{kind}-{name_for(inputs)}"
+
+
+def stage(workdir: Path, kind: str, inputs: dict[str, Any], *, announce: bool = True) -> Path:
+    """Begins that stage, or takes it up again."""
+    folder = stage_folder(workdir, kind, inputs)
     record = folder / "inputs.json"
     if record.exists():
         read_record(record)
@@ -95,7 +97,7 @@ def stage_inputs(folder: Path) -> dict[str, Any]:
 
 def earlier_inputs(workdir: Path, kind: str) -> list[dict[str, Any]]:
     """Returns the inputs of every stage of this `kind`, the newest last."""
-    records = sorted(workdir.glob(f"stages/{kind}-*/inputs.json"), key=lambda p: p.stat().st_mtime)
+    records = sorted(workdir.glob(f"stages/{kind}-*/inputs.json"), key=modified)
     return [stage_inputs(record.parent) for record in records]
 
 

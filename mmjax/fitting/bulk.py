@@ -9,10 +9,11 @@ from jaxtyping import Float, PyTree
 
 from mmjax.data.dataset import Examples
 from mmjax.data.units import Units
+from mmjax.devices import padded_rows, split_over, whole_shares
 from mmjax.errors import UserError
 from mmjax.fields import Batch
-from mmjax.fitting.devices import split_over_devices
 from mmjax.fitting.progress import progress_bar
+from mmjax.processes import from_all
 
 
 class DivergenceError(UserError):
@@ -22,17 +23,16 @@ class DivergenceError(UserError):
 def map_batches(
     function: Callable[..., PyTree], *arrays: PyTree, batch_size: int
 ) -> Iterator[PyTree[np.ndarray]]:
-    """Applies `function` to even batches of the arrays' rows, each split over the devices.
+    """Applies `function` to even batches of the arrays' rows, each split over all devices.
 
-    A short batch repeats its last row, so that one compiled shape serves all.
+    Every process gets all results. A short batch is padded, so that one compiled shape serves all.
     """
-    arrays = jax.tree.map(np.asarray, arrays)
-    count, devices = len(jax.tree.leaves(arrays)[0]), jax.device_count()
-    size = -(-batch_size // devices) * devices
+    arrays, size = jax.tree.map(np.asarray, arrays), whole_shares(batch_size)
+    count, own = len(jax.tree.leaves(arrays)[0]), size // jax.process_count()
     for start in range(0, count, size):
-        rows = np.minimum(np.arange(start, start + size), count - 1)
-        batch = jax.device_put(jax.tree.map(itemgetter(rows), arrays), split_over_devices())
-        result = jax.device_get(function(*batch))
+        first = start + jax.process_index() * own
+        share = padded_rows(arrays, first, first + own)
+        result = from_all(function(*jax.device_put(share, split_over(jax.local_devices()))))
         yield jax.tree.map(finite, jax.tree.map(itemgetter(slice(count - start)), result))
 
 

@@ -1,10 +1,8 @@
 """Training the feature classifier, by one recipe that never changes."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,7 +15,9 @@ from mmjax.data.dataset import Subset
 from mmjax.data.units import Units
 from mmjax.errors import UserError
 from mmjax.fields import Batch, Scalar
-from mmjax.fitting.training import Recipe, train
+from mmjax.fitting.progress import progress_bar
+from mmjax.fitting.training import take_steps
+from mmjax.fitting.update import Recipe, Trainer
 from mmjax.nets.labeller import Labeller
 from mmjax.pretrained.extractors import Extractor
 from mmjax.storage.cache import cached
@@ -64,11 +64,12 @@ def _trained(data: Subset) -> tuple[Labeller, Tensors, Shaped[np.ndarray, " clas
         return units.encode(data[rows]), classes[rows]
 
     def fit() -> Tensors:
-        with tempfile.TemporaryDirectory() as scratch:
-            example, where = (np.zeros((1, *shape), np.float32),), Path(scratch)
-            return train(
-                net, example, _loss, batches, RECIPE, seed=0, directory=where, name="features"
-            )
+        trainer = Trainer(net, (np.zeros((1, *shape), np.float32),), _loss, RECIPE, seed=0)
+        with progress_bar("features", "steps", RECIPE.train_steps) as bar:
+            for _, state, _ in take_steps(trainer, trainer.initial_state(), batches):
+                weights = state.ema
+                bar.update()
+        return jax.device_get(weights)
 
     inputs = {"images": data.digest(), "classes": digest({"": classes}), "recipe": asdict(RECIPE)}
     return net, cached("classifiers", inputs, fit), names

@@ -50,11 +50,13 @@ def fill_store(
     batch_size: int,
 ) -> None:
     """Solves the paths that `store` lacks. `ends(start, stop)` gives where those begin."""
-    size = even_batch_size(min(store.chunk_paths, store.paths), batch_size)
+    # Whole chunks, and enough of them to fill a batch.
+    block = store.chunk_paths * max(1, batch_size // store.chunk_paths)
+    size = even_batch_size(min(block, store.paths), batch_size)
     name = "backward marginals" if backwards else "forward marginals"
     with progress_bar(name, "paths", store.paths, store.filled) as bar:
-        for start in range(store.filled, store.paths, store.chunk_paths):
-            stop = min(start + store.chunk_paths, store.paths)
+        for start in range(store.filled, store.paths, block):
+            stop = min(start + block, store.paths)
             chunk = ends(start, stop)
             store.append(solve_paths(sampler, chunk, steps, backwards=backwards, batch_size=size))
             bar.update(stop - start)

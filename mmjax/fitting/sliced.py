@@ -4,7 +4,10 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
+from operator import ge
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,18 +17,23 @@ from jaxtyping import ArrayLike, Bool, Float, Int, Shaped
 
 from mmjax.errors import UserError
 from mmjax.fields import BatchLike, as_state
+from mmjax.fitting.bulk import even_batch_size, map_batches
+from mmjax.fitting.interruption import holding_signals
 from mmjax.fitting.progress import progress_bar
 from mmjax.fitting.sliced_flow import SlicedFlow, load
+from mmjax.processes import by_leader
 from mmjax.randomness import derive_seed, one_key_each
 from mmjax.sliced.leg import Leg, Points, fit_leg
 from mmjax.sliced.pyramid import as_grid, plan
 from mmjax.sliced.space import Space
+from mmjax.storage.files import remove
 from mmjax.storage.legs import read_legs, write_legs
 from mmjax.storage.tensors import Tensors, digest, read_tensors, write_tensors
 
 FLOW = "flow.safetensors"
 _PROGRESS = "progress.safetensors"
 PREVIEWS = 8
+_RIDERS_A_DEVICE = 10_000
 # The particles may be gigabytes, so they are saved only as often as this share of the time allows.
 _SHARE_FOR_SAVING = 0.03
 
@@ -114,31 +122,35 @@ class Fitting:
             return SlicedFlow(self.space, tuple(legs))
         files = [folder / f"leg-{number}.safetensors" for number in range(len(self.stages))]
         flow = load(folder / FLOW) if (folder / FLOW).exists() else self._record_in(folder, files)
-        for file in [*files, folder / _PROGRESS]:
-            file.unlink(missing_ok=True)
+        remove(*files, folder / _PROGRESS)
         return flow
 
-    def carry(self, riders: Points, folder: Path | None) -> Ride:
-        """Takes new points along while it fits, and keeps no record. They don't affect the fit."""
-        _log.info("A record would take %.3g GB. The samples ride along.", self.record_gigabytes)
+    def carry(self, riders: Points, folder: Path | None, flow: SlicedFlow | None = None) -> Ride:
+        """Takes new points through the recorded `flow`, or else along while it is fitted."""
         shown = previewed(len(self.stages))
         previews = np.zeros((len(shown), *riders.x[:PREVIEWS].shape), np.float32)
+        size = even_batch_size(len(riders.x), _RIDERS_A_DEVICE * jax.device_count())
 
         def ride(number: int, leg: Leg, state: Tensors) -> None:
-            started = time.perf_counter()
-            x = self.space.confine(leg(Points(state["riders"], riders.classes))).x
-            state["riders"] = x.block_until_ready()
+            started, points = time.perf_counter(), Points(state["riders"], riders.classes)
+            moved = map_batches(lambda p: self.space.confine(leg(p)).x, points, batch_size=size)
+            state["riders"] = np.concatenate(list(moved))
             state["seconds"] += time.perf_counter() - started
-            state["previews"][shown == number] = x[:PREVIEWS]
+            state["previews"][shown == number] = state["riders"][:PREVIEWS]
 
-        start = {"riders": riders.x, "previews": previews, "seconds": np.zeros(())}
-        end = self._fit(folder, start, ride)
-        return Ride(riders._replace(x=end["riders"]), end["previews"], float(end["seconds"]))
+        state: Tensors = {"riders": riders.x, "previews": previews, "seconds": np.zeros(())}
+        if flow:
+            for number, leg in enumerate(flow.legs):
+                ride(number, leg, state)
+        else:
+            _log.info("A record would take %.3g GB. The samples ride along.", self.record_gigabytes)
+            state = self._fit(folder, state, ride)
+        return Ride(riders._replace(x=state["riders"]), state["previews"], float(state["seconds"]))
 
     def _record_in(self, folder: Path, files: list[Path]) -> SlicedFlow:
         done = read_tensors(folder / _PROGRESS)[1]["done"] if (folder / _PROGRESS).exists() else 0
         if not all(file.exists() for file in files[:done]):
-            (folder / _PROGRESS).unlink()
+            remove(folder / _PROGRESS)
             done = 0
         legs = [read_legs(file)[0][0] for file in files[:done]]
 
@@ -162,7 +174,10 @@ class Fitting:
             state, record = read_tensors(folder / _PROGRESS)
             particles, done = particles._replace(x=state.pop("particles", None)), record["done"]
         fitted, due = sum(stage.directions for stage in self.stages[:done]), 0.0
-        with progress_bar("sliced flow", "directions", self.directions, fitted) as bar:
+        with (
+            holding_signals() if folder else nullcontext(lambda: False) as stopping,
+            progress_bar("sliced flow", "directions", self.directions, fitted) as bar,
+        ):
             for number, stage in list(enumerate(self.stages))[done:]:
                 leg, particles = fit_leg(
                     particles,
@@ -176,10 +191,13 @@ class Fitting:
                 particles = space.confine(particles)
                 use(number, leg, state)
                 last, now = number + 1 == len(self.stages), time.monotonic()
-                if folder and (last or now >= due):
+                stop = stopping()
+                if folder and (last or stop or by_leader(partial(ge, now, due))):
                     left = {} if last else {"particles": particles.x}
                     write_tensors(folder / _PROGRESS, state | left, {"done": number + 1})
                     due = now + (time.monotonic() - now) / _SHARE_FOR_SAVING
+                if stop:
+                    break
         return state
 
     def _particles(self) -> Points:

@@ -11,6 +11,7 @@ from mmjax.randomness import one_key_each
 from mmjax.sliced.leg import Leg, Points
 from mmjax.sliced.space import Space
 from mmjax.storage.legs import read_legs, write_legs
+from mmjax.storage.paths import as_path
 
 _ARRAYS = ("centre", "scale", "low", "high", "known")
 
@@ -48,12 +49,12 @@ class SlicedFlow:
         space = self.space
         arrays = {name: array for name in _ARRAYS if (array := getattr(space, name)) is not None}
         classes = {"labels": space.labels, "shares": space.shares}
-        write_legs(Path(path).expanduser(), self.legs, space.shape, arrays, classes=classes)
+        write_legs(as_path(path), self.legs, space.shape, arrays, classes=classes)
 
 
 def load(path: str | Path) -> SlicedFlow:
     """Reads what `save` wrote."""
-    legs, arrays, record = read_legs(Path(path).expanduser())
+    legs, arrays, record = read_legs(as_path(path))
     if "classes" not in record:
         raise UserError(f"{path} is a corrector or a part of a fit, not a whole sliced flow.")
     arrays |= {name: tuple(values) for name, values in record["classes"].items()}

@@ -9,6 +9,7 @@ from clu.metrics import Average
 from jaxtyping import UInt8
 
 from mmjax.fields import Scalar
+from mmjax.processes import leads
 from mmjax.storage.files import read_record, write_record
 
 
@@ -26,7 +27,9 @@ class TrainingLog:
 
         self._directory = directory
         self._history = [entry for entry in read_history(directory) if entry["step"] <= done]
-        self._events = SummaryWriter(str(directory / "events"), purge_step=done + 1)
+        self._events = SummaryWriter(
+            str(directory / "events"), purge_step=done + 1, write_to_disk=leads()
+        )
         self._window: list[dict[str, Scalar]] = []
 
     def __enter__(self) -> Self:

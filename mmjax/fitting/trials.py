@@ -13,6 +13,7 @@ from jaxtyping import Float, PRNGKeyArray, PyTree
 from mmjax.fields import Batch, Field
 from mmjax.fitting.bulk import DivergenceError, even_batch_size, finite, map_batches
 from mmjax.flows.solvers import Multistep, get_solver
+from mmjax.processes import by_leader
 from mmjax.randomness import sample_keys
 from mmjax.sampling.sampler import Sampler
 from mmjax.sampling.schedule import Correction
@@ -79,7 +80,9 @@ class Trials:
         """Returns the score of `plan`. The solve up to step `changed` is shared between plans."""
         if plan not in self._scores:
             try:
-                self._scores[plan] = self._judge([self._samples(plan, changed)])
+                score = self._judge([self._samples(plan, changed)])
+                # Hosts that round otherwise would go on to other trials.
+                self._scores[plan] = by_leader(lambda: score)
             except DivergenceError:
                 self._scores[plan] = np.inf
             trials = [(p, s if np.isfinite(s) else None) for p, s in self._scores.items()]

@@ -1,18 +1,23 @@
 """The blocks of a diffusion UNet, with the arithmetic of torchcfm's and diffusers'."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mmjax.errors import UserError
 from mmjax.fields import NO_CLASS, Classes
+from mmjax.nets.precision import has_tensor_cores
 
 Maps: TypeAlias = Float[Array, "batch height width channels"]
 # A scalar time gives one row, which the whole batch shares.
 Embedding: TypeAlias = Float[Array, "#batch features"]
+
+# The channels of a head that cuDNN's attention takes.
+_FUSED = range(8, 129, 8)
 
 
 def sinusoids(t: Float[Array, "*batch"], size: int, slowest: float = 1e-4) -> Embedding:
@@ -78,5 +83,7 @@ class AttentionBlock(nn.Module):
         # Each head's query, key and value lie together: the order of the released checkpoints.
         qkv = qkv.reshape(batch, height * width, self.heads, 3, channels // self.heads)
         query, key, value = jnp.unstack(qkv, axis=3)
-        h = nn.dot_product_attention(query, key, value).reshape(x.shape)
+        fused = query.dtype == jnp.bfloat16 and query.shape[-1] in _FUSED and has_tensor_cores()
+        kernel: Literal["cudnn", "xla"] = "cudnn" if fused else "xla"
+        h = jax.nn.dot_product_attention(query, key, value, implementation=kernel).reshape(x.shape)
         return x + nn.Dense(channels, kernel_init=nn.initializers.zeros, name="out")(h)

@@ -37,6 +37,7 @@ class UNet(nn.Module):
         slowest_frequency: The low end of the time embedding.
         downsample_padding: Zeros at the top and left of a downsampling convolution.
         classes: How many it can be conditioned on.
+        remat: A gradient keeps only each block's input, and works out the rest again.
     """
 
     width: int = 128
@@ -53,6 +54,7 @@ class UNet(nn.Module):
     slowest_frequency: float = 1e-4
     downsample_padding: int = 1
     classes: int = 0
+    remat: bool = False
 
     @nn.compact
     def __call__(self, t: Float[Array, "*batch"], x: Maps, classes: Classes | None = None) -> Maps:
@@ -65,18 +67,20 @@ class UNet(nn.Module):
     def features(self, t: Float[Array, "*batch"], x: Maps, classes: Classes | None = None) -> Maps:
         """Returns the activations that the last layer reads."""
         time = sinusoids(t * self.time_scale, self.width, self.slowest_frequency)
-        time = nn.Dense(4 * self.width, name="time_in")(time)
+        time = nn.Dense(4 * self.width, name="time_in")(time.astype(x.dtype))
         time = nn.Dense(4 * self.width, name="time_out")(nn.silu(time))
         if self.classes or classes is not None:
             time += class_embedding(classes, self.classes, 4 * self.width)
         normalise = Norm(self.groups, self.norm_epsilon)
         channels = [round(self.width * multiplier) for multiplier in self.multipliers]
+        residual = nn.remat(ResidualBlock) if self.remat else ResidualBlock
+        attention = nn.remat(AttentionBlock) if self.remat else AttentionBlock
 
         def block(h: Maps, level: int, name: str, attend: bool) -> Maps:
-            h = ResidualBlock(channels[level], normalise, self.dropout, name=name)(h, time)
+            h = residual(channels[level], normalise, self.dropout, name=name)(h, time)
             if attend:
                 heads = self.heads or channels[level] // self.head_channels
-                h = AttentionBlock(heads, normalise, name=f"{name}_attention")(h)
+                h = attention(heads, normalise, name=f"{name}_attention")(h)
             return h
 
         levels = range(len(self.multipliers))

@@ -1,6 +1,7 @@
 """A frozen flow as plain data, which a workdir can hold whatever it was read from."""
 
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from mmjax.fields import Field
 from mmjax.flows.adapters import DiffusionFlow
 from mmjax.nets import NETS
 from mmjax.nets.mlp import MLP
+from mmjax.nets.precision import apply_in_bfloat16, has_bfloat16
 from mmjax.nets.unet import UNet
 from mmjax.storage.tensors import Tensors, digest, read_tensors, write_tensors
 
@@ -35,8 +37,10 @@ class ImportedFlow:
     prediction: str = ""
     alpha_bars: Float[np.ndarray, " timesteps"] | None = None
 
-    def velocity(self) -> Field:
-        network = Partial(self.net.apply, jax.device_put(self.weights))
+    def velocity(self, mixed_precision: bool = False) -> Field:
+        mixed = mixed_precision and isinstance(self.net, UNet) and has_bfloat16()
+        apply = partial(apply_in_bfloat16, self.net) if mixed else self.net.apply
+        network = Partial(apply, jax.device_put(self.weights))
         if self.alpha_bars is None:
             return network
         return DiffusionFlow(network, self.alpha_bars, self.prediction)
@@ -65,7 +69,7 @@ class ImportedFlow:
         )
 
     def _net(self) -> dict[str, Any]:
-        names = [f.name for f in fields(self.net) if f.name not in ("parent", "name")]
+        names = [f.name for f in fields(self.net) if f.name not in ("parent", "name", "remat")]
         # Stored workdirs know an unconditional network by a description without this.
         names = [name for name in names if name != "classes" or self.net.classes]
         (kind,) = (kind for kind, net in NETS.items() if isinstance(self.net, net))

@@ -43,7 +43,9 @@ class OwnFlow:
             raise UserError(f"it must return a velocity(t, x), but returned {field!r:.80}.")
         return cls(name, field)
 
-    def velocity(self) -> Field:
+    def velocity(self, mixed_precision: bool = False) -> Field:
+        if mixed_precision:
+            raise UserError(f"Mixed precision is for networks that mmjax loads, not {self.kind}.")
         return self.field
 
     def probe(self, shape: tuple[int, ...], cond: PyTree | None = None) -> list[float]:

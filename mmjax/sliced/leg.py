@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from mmjax.devices import collect, padded_rows, spread, whole_shares
 from mmjax.fields import Batch
 from mmjax.sliced.directions import Directions, Windows, draw_directions
 from mmjax.sliced.pyramid import Stage, as_grid, upsampler
@@ -57,22 +58,33 @@ def fit_leg(
     known: Bool[ArrayLike, "*shape"] | None = None,
     on_step: Callable[[int], object] = lambda directions: None,
 ) -> tuple[Leg, Points]:
-    """Returns the fitted stage, and where it has taken the particles."""
+    """Returns the fitted stage, and where it has taken the particles. It uses all devices."""
     classes = 0 if data.classes is None else int(data.classes.max()) + 1
     directions = draw_directions(seed, stage, as_grid(data.x.shape[1:]), classes)
     freedom = _freedom(known, stage)
-    z, target, steps = _descend(particles.x, stage), _descend(data.x, stage), []
+    counts = len(particles.x), len(data.x)
+    moving, fixed = _on_all_devices(particles), _on_all_devices(data)
+    z, target, steps = _descend(moving.x, stage), _descend(fixed.x, stage), []
     for number in range(stage.steps):
         windows = directions.of_step(number)
-        lines = _project(z, particles.classes, windows)
-        maps = fit_maps(lines, _project(target, data.classes, windows), knots)
-        maps = maps._replace(moves=stage.step_size * np.asarray(maps.moves))
+        lines = _project(z, moving.classes, windows)
+        maps = fit_maps(lines, _project(target, fixed.classes, windows), knots, counts)
+        maps = Maps(np.asarray(maps.knots), stage.step_size * np.asarray(maps.moves))
         z = _move_many(z, freedom, windows, maps, lines)
-        steps.append(jax.device_get(maps))
+        steps.append(maps)
         on_step(stage.directions // stage.steps)
     record = jax.device_put(jax.tree.map(lambda *parts: np.stack(parts), *steps))
     leg = Leg(stage, tuple(seed), jax.device_put(directions), record, known)
-    return leg, particles._replace(x=_ascend(particles.x, z, stage, known))
+    moved = _ascend(moving.x, z, stage, known)
+    if jax.device_count() > 1:
+        moved = jnp.asarray(collect(moved)[: counts[0]])
+    return leg, particles._replace(x=moved)
+
+
+def _on_all_devices(points: Points) -> Points:
+    if jax.device_count() == 1:
+        return points
+    return spread(padded_rows(points, 0, whole_shares(len(points.x))))
 
 
 def blank_leg(stage: Stage, classes: int, knots: int) -> Leg:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import pooch
-from filelock import FileLock
 
 from mmjax.errors import UserError
-from mmjax.storage.files import name_for
+from mmjax.processes import by_leader
+from mmjax.storage.files import locked, name_for
 from mmjax.storage.tensors import Tensors, read_tensors, write_tensors
 
 
@@ -18,15 +18,17 @@ def cache_folder() -> Path:
 
 
 def cached(kind: str, inputs: dict[str, Any], compute: Callable[[], Tensors]) -> Tensors:
-    """Returns `compute()`, which must depend only on `inputs`. Those are stored beside it."""
+    """Returns `compute()`, which must depend only on `inputs`. Those are stored beside it.
+
+    Hosts may each have a cache, so all go by the leader's.
+    """
     path = cache_folder() / kind / f"{name_for(inputs)}.safetensors"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
+    if not by_leader(path.exists):
         # The jobs of a sweep start together, and one of them does the work for all.
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
+        with locked(path.with_suffix(".lock")):
+            if not by_leader(path.exists):
                 write_tensors(path, compute(), inputs)
-    tensors, stored_inputs = read_tensors(path)
+    tensors, stored_inputs = by_leader(lambda: read_tensors(path))
     if name_for(stored_inputs) != path.stem:
         raise UserError(f"{path} was made from other inputs than its name says. Delete it.")
     return tensors

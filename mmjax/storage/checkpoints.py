@@ -1,6 +1,5 @@
 """Training state in orbax checkpoints."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,9 @@ from jax.sharding import Sharding
 from jaxtyping import PyTree
 
 from mmjax.errors import UserError
-from mmjax.storage.files import check_format
+from mmjax.processes import by_leader
+from mmjax.storage.files import cannot_write, check_format
+from mmjax.storage.paths import remove_tree
 
 
 class Checkpoints:
@@ -27,7 +28,10 @@ class Checkpoints:
 
     def save(self, step: int, parts: dict[str, PyTree]) -> None:
         items = {name: ocp.args.StandardSave(part) for name, part in parts.items()}
-        self._manager.save(step, args=ocp.args.Composite(**items))
+        try:
+            self._manager.save(step, args=ocp.args.Composite(**items))
+        except (OSError, ValueError) as error:
+            raise cannot_write(self._manager.directory / str(step), error) from error
 
     def restore(self, like: dict[str, PyTree], sharding: Sharding) -> dict[str, PyTree]:
         """Reads the parts named in `like` onto any devices, whichever wrote them."""
@@ -52,8 +56,10 @@ def open_checkpoints(directory: Path, *, read_only: bool = False) -> Iterator[Ch
     # A reader must not clear away the checkpoint that a running job is still writing. orbax's
     # own clean-up is not used: its thread outlives the manager, and races with the next one's.
     if not read_only:
-        for half_written in directory.glob(f"*{ocp.utils.TMP_DIR_SUFFIX}*"):
-            shutil.rmtree(half_written)
-    options = ocp.CheckpointManagerOptions(max_to_keep=2, create=False)
+        half_written = f"*{ocp.utils.TMP_DIR_SUFFIX}*"
+        by_leader(lambda: list(map(remove_tree, directory.glob(half_written))))
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=2, create=False, enable_async_checkpointing=False
+    )
     with ocp.CheckpointManager(directory.resolve(), options=options) as manager:
         yield Checkpoints(manager)

@@ -1,33 +1,77 @@
 """Files that are whole or absent, and records that carry a format version."""
 
+import errno
 import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from mmjax.errors import UserError
+from mmjax.processes import by_leader, leads
+from mmjax.storage.paths import as_path, in_bucket
 
 FORMAT_VERSION = 1
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a file that replaces `path` only once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    """Opens a file that replaces `path` only once it is complete. Only the leader's is kept."""
+    unfinished = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        if leads():
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with (unfinished if leads() else Path(os.devnull)).open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+            if leads() and not in_bucket(path):
+                file.flush()
+                os.fsync(file.fileno())
+        by_leader(lambda: unfinished.replace(path))
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise cannot_write(path, error.strerror) from error
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        if leads() and unfinished.exists():
+            unfinished.unlink()
+
+
+def cannot_write(path: Path, cause: object) -> UserError:
+    return UserError(
+        f"Cannot write {path} ({str(cause)[:200]}). If the disk is full, free some space and run "
+        "again: finished work is kept."
+    )
+
+
+def remove(*paths: Path) -> None:
+    for path in paths:
+        by_leader(partial(path.unlink, missing_ok=True))
+
+
+@contextmanager
+def locked(path: Path, busy: str = "") -> Iterator[None]:
+    """Holds a lock that ends with the process, however it ends. A bucket has no locks.
+
+    It waits for a lock that is taken, unless there is a message for that.
+    """
+
+    def acquire() -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(FileLock(path).acquire(blocking=not busy))
+        except Timeout:
+            raise UserError(busy) from None
+
+    with ExitStack() as held:
+        if not in_bucket(path):
+            by_leader(acquire)
+        yield
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
@@ -78,9 +122,8 @@ def name_for(inputs: dict[str, Any]) -> str:
 @contextmanager
 def own_folder(workdir: str | Path, kind: str, inputs: dict[str, Any]) -> Iterator[Path]:
     """Locks a folder for work on exactly `inputs`, which other work neither reuses nor replaces."""
-    folder = Path(workdir).expanduser() / f"{kind}-{name_for(inputs)}"
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
+    folder = as_path(workdir) / f"{kind}-{name_for(inputs)}"
+    with locked(folder / ".lock"):
         yield folder
 
 

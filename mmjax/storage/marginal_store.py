@@ -1,14 +1,18 @@
 """Marginals on disk: one zarr array that is written in order and read at random."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorstore as ts
 from jaxtyping import Float, Int
 
 from mmjax.errors import UserError
-from mmjax.storage.files import check_format, read_record, write_record
+from mmjax.processes import by_leader
+from mmjax.storage.files import cannot_write, check_format, read_record, write_record
+from mmjax.storage.paths import in_bucket
 
 _CHUNK_BYTES = 64 * 2**20
 _CHUNK_PATHS = 1024
@@ -30,15 +34,15 @@ class MarginalStore:
         times, self.paths, *example = shape
         path_bytes = 4 * times * math.prod(example)
         self.chunk_paths = max(1, min(_CHUNK_PATHS, _CHUNK_BYTES // path_bytes))
-        self._array = ts.open(
+        place = str(directory.resolve() / "states")
+        spec = ts.Spec(
             {
                 "driver": "zarr3",
-                "kvstore": {"driver": "file", "path": str(directory.resolve() / "states")},
-                "context": {"cache_pool": {"total_bytes_limit": _CACHE_BYTES}},
+                "kvstore": f"{place}/" if in_bucket(place) else {"driver": "file", "path": place},
                 "recheck_cached_data": "open",
-            },
-            open=True,
-            create=True,
+            }
+        )
+        spec.update(
             dtype=ts.float32,
             shape=shape,
             # What is unwritten or lost must never pass for a sample.
@@ -48,7 +52,12 @@ class MarginalStore:
                 write_chunk_shape=(times, self.chunk_paths, *example),
                 read_chunk_shape=(1, 1, *example),
             ),
-        ).result()
+        )
+        self._write(lambda: ts.open(spec, open=True, create=True))
+        cache = ts.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+        self._array = ts.open(spec, open=True, context=cache).result()
+        # Writing past the cache, which would fill with states that are read much later or never.
+        self._uncached = ts.open(spec, open=True).result()
 
     @property
     def filled(self) -> int:
@@ -57,7 +66,7 @@ class MarginalStore:
     def append(self, states: Float[np.ndarray, "times paths *shape"]) -> None:
         start = self.filled
         stop = start + states.shape[1]
-        self._array[:, start:stop].write(states).result()
+        self._write(lambda: self._uncached[:, start:stop].write(states))
         write_record(self.directory / _PROGRESS, {"filled": stop})
 
     def read(
@@ -70,3 +79,12 @@ class MarginalStore:
                 f"Marginals are missing from {self.directory}. Delete it, and run again."
             )
         return states
+
+    def _write(self, begin: Callable[[], Any]) -> None:
+        def write() -> None:
+            try:
+                begin().result()
+            except ValueError as error:
+                raise cannot_write(self.directory, error) from error
+
+        by_leader(write)

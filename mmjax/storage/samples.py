@@ -30,7 +30,7 @@ def write_npz(path: Path, batches: Batches, count: int) -> None:
 
 
 def read_npz(path: Path) -> Shaped[np.ndarray, "count *shape"]:
-    with np.load(path) as archive:
+    with path.open("rb") as file, np.load(file) as archive:
         return archive["samples"]
 
 

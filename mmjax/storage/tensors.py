@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from mmjax.errors import UserError
 from mmjax.storage.files import atomic_write, decode_record, encode_record
+from mmjax.storage.paths import local_file
 
 # Arrays by name, in dictionaries of any depth.
 Tensors: TypeAlias = dict[str, Any]
@@ -31,7 +32,7 @@ def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
 def read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
     """Reads anyone's safetensors file."""
     try:
-        with safe_open(path, "numpy") as file:
+        with local_file(path) as local, safe_open(local, "numpy") as file:
             return {
                 name: file.get_tensor(name) for name in file.offset_keys()
             }, file.metadata() or {}

@@ -9,10 +9,10 @@ from tests.helpers import python
 ON_FOUR_DEVICES = """
 import sys
 import jax, mmjax
-from mmjax.fitting.devices import split_over_devices
+from mmjax.devices import split_over
 from tests.helpers import tiny_config
 
-assert split_over_devices().shard_shape((32,)) == (8,)
+assert split_over(jax.devices()).shard_shape((32,)) == (8,)
 config = tiny_config()
 config.batch_size = 50
 mmjax.run(config, sys.argv[1])

@@ -9,8 +9,9 @@ import pytest
 from mmjax import UserError
 from mmjax.data.batches import shuffled
 from mmjax.fields import field_arguments
-from mmjax.fitting.training import Recipe, train
+from mmjax.fitting.training import train
 from mmjax.fitting.training_log import read_history
+from mmjax.fitting.update import Recipe, Trainer
 from mmjax.storage.checkpoints import open_checkpoints
 
 DATA = np.random.default_rng(0).normal(3, 0.1, (20, 2)).astype(np.float32)
@@ -34,11 +35,9 @@ def batches(start, stop):
     return (DATA[shuffled(0, len(DATA), start, stop)],)
 
 
-def fit(directory, batches=batches, recipe=RECIPE, dropout=0.3, **options):
-    options |= {"seed": 0, "directory": directory, "name": "flow"}
-    return train(Constant(dropout), field_arguments((2,)), loss, batches, recipe, **options)[
-        "params"
-    ]["value"]
+def fit(directory, batches=batches, recipe=RECIPE, dropout=0.3, microbatch=0, **options):
+    trainer = Trainer(Constant(dropout), field_arguments((2,)), loss, recipe, 0, microbatch)
+    return train(trainer, batches, directory=directory, name="flow", **options)["params"]["value"]
 
 
 def test_five_steps_and_five_more_equal_ten(tmp_path):
@@ -51,7 +50,7 @@ def test_five_steps_and_five_more_equal_ten(tmp_path):
         fit(tmp_path / "broken", interrupted)
     starts = []
     resumed = fit(tmp_path / "broken", lambda a, b: starts.append(a) or batches(a, b))
-    assert starts == [40, 48, 56, 64, 72]
+    assert sorted(starts) == [40, 48, 56, 64, 72]
     np.testing.assert_array_equal(resumed, fit(tmp_path / "whole"))
     assert read_history(tmp_path / "broken") == read_history(tmp_path / "whole")
     np.testing.assert_array_equal(resumed, fit(tmp_path / "broken", batches=None))

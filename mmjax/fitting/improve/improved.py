@@ -19,6 +19,7 @@ from mmjax.pretrained.own import OwnFlow, same_outputs
 from mmjax.sampling.origin import Origin
 from mmjax.sampling.sampler import Sampler
 from mmjax.storage.legs import read_legs, write_legs
+from mmjax.storage.paths import as_path
 from mmjax.storage.tensors import Tensors, read_tensors
 
 
@@ -93,7 +94,7 @@ class Improved(Sampler):
         arrays |= transport.arrays if transport else {}
         arrays |= {} if origin.points is None else {"points": origin.points}
         write_legs(
-            Path(path).expanduser(),
+            as_path(path),
             transport.legs if transport else [],
             self.shape,
             arrays,

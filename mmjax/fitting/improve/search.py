@@ -25,6 +25,7 @@ from mmjax.fitting.improve.transport import Transport, affordable_stages, fitted
 from mmjax.fitting.trials import Entry, Plan, with_plan
 from mmjax.flows.adapters import calls_in
 from mmjax.flows.solvers import FIXED_STEP_SOLVERS
+from mmjax.processes import by_leader, several
 from mmjax.randomness import seed_of
 from mmjax.sampling.sampler import Sampler
 from mmjax.storage.files import own_folder
@@ -72,6 +73,8 @@ def improve(
         solvers: The solvers to choose from.
     """
     check_settings(calls_in(velocity), budget, count, batch_size, solvers)
+    if several() and not workdir:
+        raise UserError("With several processes, improve needs a workdir= that all of them see.")
     problem = pose(
         hashable(velocity), data, cond, source, validation, count, batch_size, seed_of(key)
     )
@@ -86,7 +89,7 @@ def improve(
     inputs |= _identity(problem, referee) if workdir else {}
     with (
         tempfile.TemporaryDirectory() as scratch,
-        own_folder(workdir or scratch, "improve", inputs) as folder,
+        own_folder(workdir or scratch, "improve", by_leader(lambda: inputs)) as folder,
     ):
         sampler = _search(replace(problem, folder=folder), referee, budget, solvers)
     _log.log(logging.INFO if sampler.findings.helped else logging.WARNING, "%s", sampler.findings)

@@ -1,0 +1,45 @@
+"""Places to keep things: local paths, and addresses in a bucket."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+
+def as_path(place: str | Path) -> Path:
+    """An address such as gs://bucket/run gets orbax's path type, which has pathlib's methods.
+
+    A local one doesn't, since that type neither follows links nor escapes a glob's folder.
+    """
+    if not in_bucket(place):
+        return Path(place).expanduser()
+    from etils import epath
+
+    return cast(Path, epath.Path(place))
+
+
+def in_bucket(place: str | Path) -> bool:
+    return str(place).startswith(("gs://", "s3://"))
+
+
+def modified(path: Path) -> float:
+    status = path.stat()
+    return status.mtime if in_bucket(path) else status.st_mtime  # type: ignore[attr-defined]
+
+
+def remove_tree(folder: Path) -> None:
+    folder.rmtree() if in_bucket(folder) else shutil.rmtree(folder)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def local_file(path: Path) -> Iterator[Path]:
+    """Yields `path`, or a copy of it on this machine for libraries that know no buckets."""
+    if not in_bucket(path):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as copy, path.open("rb") as original:
+        shutil.copyfileobj(original, copy)
+        copy.flush()
+        yield Path(copy.name)
