@@ -20,6 +20,7 @@ from tabulate import tabulate
 import mmjax
 from mmjax.correctors.affine import fit_affine
 from mmjax.data.dataset import Dataset, Subset
+from mmjax.data.reading import reading_options
 from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
@@ -39,7 +40,7 @@ class Bench:
     def __init__(self, workdir: Path) -> None:
         self.workdir, data = workdir, stored_config(workdir).data
         self.splits = split_source(
-            read_source(data.source, data.image_size, data.crop), data.validation_fraction
+            read_source(data.source, **reading_options(data)), data.validation_fraction
         )
         self.units = Units.fit(self.splits.train, standardise=False)
         self.velocity = mmjax.load_flow(workdir)

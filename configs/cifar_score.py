@@ -19,6 +19,7 @@ def get_config() -> ConfigDict:
     training = {"batch_size": 128, "clip_norm": 1.0, "ema_decay": 0.9999, "checkpoint_every": 5_000}
 
     config.flow.update(training, train_steps=400_000, learning_rate=5e-4, warmup_steps=5_000)
+    config.flow.mixed_precision = True
     config.flow.net.update(unet, depth=2, multipliers=(1, 2, 2, 2), head_channels=64)
     config.sampler.update(solver="rk4", steps=10)
 

@@ -163,6 +163,14 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     compare.add_argument("--split", help="the reference's train, validation or test split")
     compare.add_argument("--image-size", type=int, help="crop and resize folders' images to this")
     compare.add_argument("--crop", type=int, help="first take this central square of the reference")
+    compare.add_argument(
+        "--id-columns", nargs="+", default=(), help="the reference's, to leave out"
+    )
+    compare.add_argument(
+        "--pixel-range", nargs=2, type=float, default=(), help="its black and white"
+    )
+    for name in ("channels", "header", "decimal"):
+        compare.add_argument(f"--{name}", default="", help=f"as the setting data.{name}")
 
     for command in (run, generate, invert, compare):
         cluster = command.add_argument_group("several processes")

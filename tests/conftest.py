@@ -1,4 +1,5 @@
 import os
+import shutil
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from threading import Thread
@@ -6,7 +7,11 @@ from types import SimpleNamespace
 
 import jax
 import pytest
+from filelock import FileLock
 from hypothesis import settings
+
+import mmjax
+from tests.helpers import tiny_config
 
 # The closed forms need full precision, which GPUs and TPUs don't give by default.
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
@@ -51,3 +56,29 @@ def server(tmp_path_factory, monkeypatch):
         Thread(target=http.serve_forever, args=[0.01]).start()
         yield state
         http.shutdown()
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, worker_id):
+    """An undisturbed run of the tiny config, made once for all test processes. Don't change it."""
+    base = tmp_path_factory.getbasetemp()
+    workdir = (base if worker_id == "master" else base.parent) / "finished"
+    with FileLock(workdir.with_suffix(".lock")):
+        if not (workdir / "results.json").exists():
+            mmjax.run(tiny_config(), workdir)
+    return workdir
+
+
+@pytest.fixture
+def workdir(finished, tmp_path):
+    """A copy of that run, in another place."""
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    """Variables with which processes that come one after another compile each program once."""
+    return {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }

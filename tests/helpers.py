@@ -1,13 +1,16 @@
 """Flows with closed forms, a call counter, and a config small enough to run in seconds."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 
 import mmjax
+from mmjax.fitting.training_log import read_history
 
 ROOT = Path(__file__).parents[1]
 MEAN, STD = 2.0, 0.5
@@ -53,6 +56,19 @@ def tiny_config():
     config.schedule.update(count=256, betas=(0.05,))
     config.evaluation.update(count=256, solvers=("euler",))
     return config
+
+
+def assert_same_run(workdir, other):
+    """The same stages, last losses, schedules and samples, within rounding."""
+    ours, theirs = (json.loads((w / "results.json").read_text()) for w in (workdir, other))
+    assert ours["networks"] == theirs["networks"]
+    for name in ours["networks"].values():
+        histories = (read_history(w / "stages" / name)[-1:] for w in (workdir, other))
+        np.testing.assert_allclose(*([e["loss"] for e in h] for h in histories), rtol=1e-3)
+    for row, expected in zip(ours["rows"], theirs["rows"], strict=True):
+        assert row["corrections"] == expected["corrections"]
+        samples = (np.load(w / row["samples"])["samples"] for w in (workdir, other))
+        np.testing.assert_allclose(*samples, atol=1e-3)
 
 
 def python(*arguments, **environment):

@@ -1,43 +1,67 @@
 """NumPy's .npy and .npz files, and the rules that make any array into examples."""
 
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mmjax.data.dataset import Dataset, Examples, Source, Subset
+from mmjax.data.mapped import IN_MEMORY_BYTES, check_expansion, joined
+from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
 _CHANNELS = (1, 3)
 _EXAMPLE_KEYS = ("samples", "images", "examples", "x_train", "x", "data")
 _LABEL_KEYS = ("labels", "y_train", "y")
+_AS_IT_SEEMS = Reading()
 
 
-def read_npy(path: Path) -> Source:
-    # Mapped, so that uint8 images and float32 rows are never in memory at once.
-    return Source(as_dataset(np.load(path, mmap_mode="r")))
+def read_npy(path: Path, reading: Reading) -> Source:
+    return Source(as_dataset(np.load(path, mmap_mode="r"), None, reading))
 
 
-def read_npz(path: Path) -> Source:
-    with np.load(path) as archive:
-        saved_as = {key.lower(): key for key in archive}
-        labels = next((key for key in _LABEL_KEYS if key in saved_as), None)
-        keys = [key for key in saved_as if key != labels]
-        keys = [key for key in keys if key in _EXAMPLE_KEYS] or keys
-        if len(keys) != 1:
-            raise UserError(
-                f"it holds the arrays {list(saved_as)}, and it is not clear which has the "
-                "examples. Save them, and only them, under the key 'examples'."
-            )
+def read_npz(path: Path, reading: Reading) -> Source:
+    with zipfile.ZipFile(path) as archive:
+        saved_as = {
+            key.lower(): key for key in (n.removesuffix(".npy") for n in archive.namelist())
+        }
+    labels = next((key for key in _LABEL_KEYS if key in saved_as), None)
+    keys = [key for key in saved_as if key != labels]
+    keys = [key for key in keys if key in _EXAMPLE_KEYS] or keys
+    if len(keys) != 1:
+        raise UserError(
+            f"it holds the arrays {list(saved_as)}, and it is not clear which has the "
+            "examples. Save them, and only them, under the key 'examples'."
+        )
 
-        def read(examples: str, labels: str | None) -> Dataset:
-            classes = archive[saved_as[labels]] if labels in saved_as else None
-            return as_dataset(archive[saved_as[examples]], classes)
+    def read(examples: str, labels: str | None) -> Dataset:
+        classes = np.array(read_member(path, saved_as[labels])) if labels in saved_as else None
+        return as_dataset(read_member(path, saved_as[examples]), classes, reading)
 
-        train = read(keys[0], labels)
-        return Source(train, read("x_test", "y_test") if "x_test" in saved_as else None)
+    return Source(read(keys[0], labels), read("x_test", "y_test") if "x_test" in saved_as else None)
 
 
-def as_dataset(array: np.ndarray, labels: np.ndarray | None = None) -> Dataset:
+def read_member(path: Path, key: str) -> np.ndarray:
+    """Returns one array of a .npz file. A large one is unpacked to a temporary file, and mapped."""
+    with zipfile.ZipFile(path) as archive:
+        if f"{key}.npy" not in archive.namelist():
+            raise UserError(f"{path.name} holds no array called {key}.")
+        check_expansion(path, size := archive.getinfo(f"{key}.npy").file_size)
+        with archive.open(f"{key}.npy") as member:
+            if size <= IN_MEMORY_BYTES:
+                return np.lib.format.read_array(member)
+            with tempfile.NamedTemporaryFile() as unpacked:
+                shutil.copyfileobj(member, unpacked)
+                unpacked.flush()
+                return np.load(unpacked.name, mmap_mode="r")
+
+
+def as_dataset(
+    array: np.ndarray, labels: np.ndarray | None = None, reading: Reading = _AS_IT_SEEMS
+) -> Dataset:
     """Reads arrays of 1 or 2 axes as rows, and those of 3 or 4 axes as images."""
     if array.dtype.kind not in "biuf" or not 1 <= array.ndim <= 4 or array.size == 0:
         raise UserError(
@@ -52,42 +76,78 @@ def as_dataset(array: np.ndarray, labels: np.ndarray | None = None) -> Dataset:
                 "its labels are not classes. If they are data, stack them with the rest."
             )
         labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    if array.ndim <= 2:
-        rows = array.reshape(len(array), -1).astype(np.float32, copy=False)
-        _finite_range(rows)
-        return Dataset(rows, labels)
-    return Dataset(_as_uint8(_channels_last(array)), labels)
+    if array.ndim > 2:
+        return Dataset(_images(_channels_last(array, reading.channels), reading), labels)
+    rows = array.reshape(len(array), -1)
+    if np.abs(_finite_range(rows)).max() > np.finfo(np.float32).max:
+        raise UserError("it holds values too large for float32. Change their units.")
+    if rows.dtype != np.float32:
+        rows = _converted(rows, lambda batch: batch.astype(np.float32))
+    return Dataset(rows, labels)
 
 
-def _channels_last(images: np.ndarray) -> np.ndarray:
+def as_uint8(pixels: np.ndarray, pixel_range: Sequence[float]) -> Examples:
+    black, white = pixel_range
+    scaled = (pixels.astype(np.float32) - black) * (255 / (white - black))
+    return np.rint(scaled).clip(0, 255).astype(np.uint8)
+
+
+def _channels_last(images: np.ndarray, channels: str) -> np.ndarray:
     if images.ndim == 3:
+        if channels != "none" and (channels or images.shape[2] == 3):
+            raise UserError(
+                f"its shape, {images.shape}, has no channel axis, or is one colour image. Save "
+                "images as [count, height, width, 3], or for grey ones set data.channels=none."
+            )
         return images[..., None]
-    if images.shape[3] in _CHANNELS:
-        return images
-    if images.shape[1] in _CHANNELS:
-        return images.transpose(0, 2, 3, 1)
-    raise UserError(f"images need 1 or 3 channels, first or last, but the shape is {images.shape}.")
+    layouts = {"last": images, "first": images.transpose(0, 2, 3, 1)}
+    fitting = [n for n in layouts if layouts[n].shape[3] in _CHANNELS and channels in ("", n)]
+    if not fitting:
+        raise UserError(
+            f"images need 1 or 3 channels, {channels or 'first or last'}, but the shape is "
+            f"{images.shape}. Drop any alpha channel, or save them as pictures in a folder."
+        )
+    if len(fitting) > 1:
+        raise UserError(
+            f"in the shape {images.shape}, the channels could be first or last. "
+            "Set data.channels to one of those."
+        )
+    return layouts[fitting[0]]
 
 
-def _as_uint8(images: np.ndarray) -> Examples:
-    if images.dtype == np.uint8:
-        return images
-    low, high = _finite_range(images)
+def _images(pixels: np.ndarray, reading: Reading) -> Examples:
+    if pixels.dtype == np.uint8 and not reading.pixel_range:
+        return pixels
+    extremes = _finite_range(pixels)
+    pixel_range = reading.pixel_range or _usual_range(*extremes)
+    return _converted(pixels, lambda batch: as_uint8(batch, pixel_range))
+
+
+def _usual_range(low: float, high: float) -> tuple[int, int]:
     for black, white in [(0, 1), (-1, 1), (0, 255)]:
         # Half a grey level of slack forgives the rounding of whatever scaled them.
         slack = (white - black) / 510
-        # Pixels that only reach 16 are far likelier on another scale than nearly black.
-        if black - slack < low and high < white + slack and (white < 255 or high > 16):
-            scaled = (images.astype(np.float32) - black) * (255 / (white - black))
-            return np.rint(scaled).astype(np.uint8)
+        if not (black - slack < low and high < white + slack):
+            continue
+        # Pixels that stay far from black or white are likelier on another scale.
+        if (black == 0 or low < -0.25) and (white < 255 or high > 16):
+            return black, white
     raise UserError(
         f"its pixels run from {low:g} to {high:g}, which is not clearly [0, 1], [-1, 1] or "
-        "[0, 255]. Save the images as uint8."
+        "[0, 255]. Set data.pixel_range to the values of black and white, such as -1,1."
     )
 
 
+def _converted(array: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    return joined(map(convert, Subset.whole(Dataset(array)).batches()))
+
+
 def _finite_range(array: np.ndarray) -> tuple[float, float]:
-    ranges = np.array([(b.min(), b.max()) for b in Subset.whole(Dataset(array)).batches()], float)
-    if not np.isfinite(ranges).all():
-        raise UserError("it holds NaN or infinite values. Remove or fill them.")
-    return ranges.min(), ranges.max()
+    low, high, done = np.inf, -np.inf, 0
+    for batch in Subset.whole(Dataset(array)).batches():
+        if not (finite := np.isfinite(batch)).all():
+            row = done + np.argwhere(~finite)[0, 0]
+            raise UserError(f"example {row} holds NaN or infinite values. Remove or fill them.")
+        low, high = min(low, float(batch.min())), max(high, float(batch.max()))
+        done += len(batch)
+    return low, high

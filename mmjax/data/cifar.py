@@ -1,16 +1,17 @@
 """CIFAR-10's original files: the Python or the binary version, packed or unpacked."""
 
 import io
-import pickle
 import re
 import tarfile
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
 from mmjax.data.arrays import as_dataset
 from mmjax.data.dataset import Dataset, Source, concatenate
+from mmjax.data.mapped import check_expansion
+from mmjax.data.pickles import read_batch
+from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
 _BATCHES = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
@@ -27,10 +28,11 @@ def read_cifar_folder(folder: Path) -> Source:
     return _assemble({path.name: path.read_bytes() for path in batch_files(folder)})
 
 
-def read_cifar_archive(path: Path) -> Source:
+def read_cifar_archive(path: Path, reading: Reading) -> Source:
     files = {}
     with tarfile.open(path) as archive:
         for member in archive:
+            check_expansion(path, member.offset_data + member.size)
             name = PurePosixPath(member.name).name
             if _BATCH_NAME.fullmatch(name) and (file := archive.extractfile(member)):
                 files[name] = file.read()
@@ -52,21 +54,5 @@ def _parse(name: str, content: bytes) -> Dataset:
         records = np.frombuffer(content, np.uint8).reshape(-1, 1 + 3 * 32 * 32)
         pixels, labels = records[:, 1:], records[:, 0]
     else:
-        batch = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
-        pixels, labels = batch["data"], batch["labels"]
+        pixels, labels = read_batch(io.BytesIO(content))
     return as_dataset(pixels.reshape(-1, 3, 32, 32), np.asarray(labels, int))
-
-
-class _ArrayUnpickler(pickle.Unpickler):
-    """Builds arrays and plain containers only, so that a file cannot run code."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        allowed = {
-            "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
-            "numpy.ndarray": np.ndarray,
-            "numpy.dtype": np.dtype,
-        }
-        wanted = f"{module}.{name}".replace("._core.", ".core.")
-        if wanted not in allowed:
-            raise UserError(f"a batch would run {wanted}, which CIFAR-10's own files never do.")
-        return allowed[wanted]

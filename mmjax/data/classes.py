@@ -1,6 +1,6 @@
 """A data set's labels, as the class numbers that networks take."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -12,7 +12,7 @@ from mmjax.errors import UserError
 class ClassList(NamedTuple):
     """The labels of the training data in order, and how many examples have each."""
 
-    labels: list[int]
+    labels: list[Any]
     counts: list[int]
 
     @classmethod

@@ -8,6 +8,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Float32, Int, UInt8
 
+from mmjax.data.mapped import take_rows
+
 Examples: TypeAlias = (
     UInt8[np.ndarray, "count height width channels"] | Float32[np.ndarray, "count features"]
 )
@@ -23,10 +25,20 @@ class Dataset(NamedTuple):
 
 
 class Source(NamedTuple):
-    """What a reader finds: the data, and its makers' test split if there is one."""
+    """What a reader finds: the data, its makers' test split, and the names of its columns."""
 
     train: Dataset
     test: Dataset | None = None
+    columns: tuple[str, ...] = ()
+
+    @classmethod
+    def cut(cls, whole: Dataset, training: int) -> "Source":
+        """Takes any examples after the first `training` as the test split."""
+        train, test = (
+            Dataset(whole.examples[part], None if whole.labels is None else whole.labels[part])
+            for part in (slice(training), slice(training, None))
+        )
+        return cls(train, test if len(test.examples) else None)
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,7 @@ class Subset:
         return len(self.indices)
 
     def __getitem__(self, positions: slice | Int[np.ndarray, " batch"]) -> Examples:
-        return np.asarray(self.dataset.examples[self.indices[positions]])
+        return take_rows(self.dataset.examples, self.indices[positions])
 
     @property
     def example_shape(self) -> tuple[int, ...]:

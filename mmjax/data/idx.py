@@ -9,6 +9,8 @@ import numpy as np
 
 from mmjax.data.arrays import as_dataset
 from mmjax.data.dataset import Dataset, Source
+from mmjax.data.mapped import check_expansion
+from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
 IMAGES = re.compile(r"idx3[-.]ubyte(\.gz)?$")
@@ -27,10 +29,10 @@ def read_idx_folder(folder: Path) -> Source:
     if len(train) != 1 or len(test) > 1:
         names = ", ".join(path.name for path in paths)
         raise UserError(f"expected one training file among {names}. Give the path of one file.")
-    return Source(*map(_read_with_labels, train + test))
+    return Source(_read_with_labels(train[0]), _read_with_labels(test[0]) if test else None)
 
 
-def read_idx_file(path: Path) -> Source:
+def read_idx_file(path: Path, reading: Reading) -> Source:
     return Source(_read_with_labels(path))
 
 
@@ -40,11 +42,13 @@ def _read_with_labels(path: Path) -> Dataset:
 
 
 def _read(path: Path) -> np.ndarray:
-    content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    if content[:3] != b"\0\0\x08" or len(content) < 4:
-        raise UserError(f"{path.name} is not an idx file of bytes.")
-    shape = np.frombuffer(content, ">u4", count=content[3], offset=4).tolist()
-    values = np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape))
-    if len(values) != math.prod(shape):
-        raise UserError(f"{path.name} should hold {math.prod(shape)} values, not {len(values)}.")
+    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        if len(start := file.read(4)) < 4 or start[:3] != b"\0\0\x08":
+            raise UserError(f"{path.name} is not an idx file of bytes.")
+        size = math.prod(shape := np.frombuffer(file.read(4 * start[3]), ">u4").tolist())
+        check_expansion(path, size)
+        values = np.frombuffer(file.read(size + 1), np.uint8)
+    if len(values) != size:
+        found = len(values) if len(values) < size else "more"
+        raise UserError(f"{path.name} should hold {size} values, not {found}.")
     return values.reshape(shape)

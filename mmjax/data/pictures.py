@@ -1,65 +1,61 @@
-"""From pictures of any mode and size to one array of images."""
+"""From pictures of any mode and size to images of one shape."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import UInt8
 from PIL import Image, ImageOps
 from tqdm.auto import tqdm
 
+from mmjax.data.arrays import as_uint8
+from mmjax.data.dataset import Dataset, Subset
+from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
-
-class Framing(NamedTuple):
-    """Takes the central square of side `crop`, or the largest, and resizes it to `size`."""
-
-    size: int | None = None
-    crop: int | None = None
+RGB: TypeAlias = UInt8[np.ndarray, "height width 3"]
 
 
-_AS_THEY_ARE = Framing()
-
-
-def stack_pictures(
-    named: Iterable[tuple[object, Image.Image]], count: int, framing: Framing = _AS_THEY_ARE
-) -> UInt8[np.ndarray, "count height width channels"]:
-    names: list[object] = []
-    images: list[np.ndarray] = []
-    for name, picture in tqdm(named, "Reading images", count, delay=2, disable=None, leave=False):
-        names.append(name)
-        images.append(_as_rgb(name, picture, framing))
-        if images[-1].shape[:2] != images[0].shape[:2]:
-            first, this = ("{1}x{0}".format(*image.shape) for image in (images[0], images[-1]))
-            raise UserError(
-                f"{names[0]} is {first} but {name} is {this}. Set data.image_size (image_size= "
-                "in load_data, --image-size in compare) to crop and resize them all."
-            )
-    # Grey pictures give one channel, whichever way they were saved.
-    if all((image == image[..., :1]).all() for image in images):
-        images = [image[..., :1] for image in images]
-    return np.stack(images)
-
-
-def _as_rgb(
-    name: object, image: Image.Image, framing: Framing
-) -> UInt8[np.ndarray, "height width 3"]:
-    if image.mode.startswith("I"):
-        # Pillow would clip 16-bit grey to white rather than scale it.
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-    elif image.mode == "F":
+def as_rgb(name: object, image: Image.Image, reading: Reading) -> RGB:
+    if image.mode == "F" and not reading.pixel_range:
         raise UserError(
-            f"{name} has floating-point pixels of unknown range. Save it as 8 or 16 bit."
+            f"{name} has floating-point pixels. Set data.pixel_range to those of black and white."
         )
+    if is_deep(image):
+        # Pillow would clip these to white rather than scale them.
+        image = Image.fromarray(as_uint8(np.asarray(image), reading.pixel_range or (0, 65_535)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
+    image, size = image.convert("RGB"), reading.image_size
     # A picture that has the final size is taken to be framed already.
-    if (side := framing.crop) and image.size != (framing.size or side,) * 2:
+    if (side := reading.crop) and image.size != (size or side,) * 2:
         if side > min(image.size):
             raise UserError(f"{name} is {image.width}x{image.height}, too small to crop to {side}.")
         left, top = ((length - side) // 2 for length in image.size)
         image = image.crop((left, top, left + side, top + side))
-    if framing.size:
-        image = ImageOps.fit(image, (framing.size, framing.size), Image.Resampling.LANCZOS)
+    if size:
+        image = ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS)
     return np.asarray(image)
+
+
+def is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def of_one_size(named: Iterable[tuple[object, RGB]], count: int) -> Iterator[RGB]:
+    first = None
+    for name, image in tqdm(named, "Reading images", count, delay=2, disable=None, leave=False):
+        size = "{1}x{0}".format(*image.shape)
+        first = first or (name, size)
+        if size != first[1]:
+            raise UserError(
+                f"{first[0]} is {first[1]} but {name} is {size}. Set data.image_size (image_size= "
+                "in load_data, --image-size in compare) to crop and resize them all."
+            )
+        yield image
+
+
+def grey_if_all_are(images: UInt8[np.ndarray, "count height width 3"]) -> np.ndarray:
+    """Grey pictures give one channel, whichever way they were saved."""
+    batches = Subset.whole(Dataset(images)).batches()
+    return images[..., :1] if all((batch == batch[..., :1]).all() for batch in batches) else images

@@ -1,24 +1,37 @@
 """From a name or a path to data."""
 
+import csv
 import pickle
 import tarfile
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
-from mmjax.data import arrays, cifar, folders, idx
+from mmjax.data import arrays, cifar, folders, idx, imagenet
 from mmjax.data.builtin import BUILTIN
 from mmjax.data.dataset import Dataset, Source, concatenate
 from mmjax.data.downloads import DOWNLOADS, fetch
-from mmjax.data.pictures import Framing
+from mmjax.data.reading import Reading, checked_reading
 from mmjax.data.splits import split_source
 from mmjax.data.tfds import read_tfds
 from mmjax.errors import UserError, explaining, look_up
 
 _TFDS = "tfds:"
+_TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
+
+
+def _read_table(path: Path, reading: Reading) -> Source:
+    # Imported here because Arrow takes a third of a second.
+    from mmjax.data.tables import read_table
+
+    return read_table(path, reading)
+
+
 _FILE_READERS = {
     ".npy": arrays.read_npy,
     ".npz": arrays.read_npz,
+    **dict.fromkeys(_TABLES, _read_table),
     "ubyte": idx.read_idx_file,
     "ubyte.gz": idx.read_idx_file,
     ".tar.gz": cifar.read_cifar_archive,
@@ -26,6 +39,8 @@ _FILE_READERS = {
 _DAMAGED = (
     OSError,
     EOFError,
+    MemoryError,
+    csv.Error,
     ValueError,
     pickle.UnpicklingError,
     tarfile.TarError,
@@ -34,67 +49,64 @@ _DAMAGED = (
 )
 
 
-def load_data(
-    source: str | Path,
-    split: str | None = None,
-    *,
-    image_size: int | None = None,
-    crop: int | None = None,
-) -> Dataset:
+def load_data(source: str | Path, split: str | None = None, **options: Any) -> Dataset:
     """Loads uint8 NHWC images or float32 rows, with their labels if there are any.
 
     Args:
         source: A data set's name, `tfds:NAME`, or the path of an image folder, a .npy or .npz
-            file, idx files, or CIFAR-10's original files.
+            file, a table, or the original files of MNIST, CIFAR-10 or downsampled ImageNet.
         split: "train", "validation" or "test". By default, everything in the source's order.
-        image_size: Crops and resizes the images of a folder or of tfds to a square of this side.
-        crop: The side of the central square that is taken first, if not the largest.
+        **options: Those of `Reading`, such as `image_size`, `crop` and `label_column`.
     """
-    found = read_source(source, image_size, crop)
+    found = read_source(source, **options)
     if split is not None:
         return look_up(split_source(found)._asdict(), split, "split").load()
-    return found.train if found.test is None else concatenate([found.train, found.test])
+    if found.test is None and str(source).lower().endswith(".npy"):
+        return found.train
+    return concatenate([part for part in (found.train, found.test) if part])
 
 
-def read_source(
-    source: str | Path, image_size: int | None = None, crop: int | None = None
-) -> Source:
-    path, framing = Path(source).expanduser(), Framing(image_size, crop)
+def read_source(source: str | Path, **options: Any) -> Source:
+    path, reading = Path(source).expanduser(), checked_reading(**options)
     if isinstance(source, str) and source in BUILTIN:
         found = Source(BUILTIN[source]())
     elif isinstance(source, str) and source.startswith(_TFDS):
         with explaining(f"Cannot read {source}"):
-            found = read_tfds(source.removeprefix(_TFDS), framing)
+            found = read_tfds(source.removeprefix(_TFDS), reading)
     else:
         if source in DOWNLOADS and not path.exists():
             path = fetch(str(source))
-        if not str(source) or not path.exists():
+        if not str(source):
+            raise UserError("There is no data source. Give one with --config.data.source=PATH.")
+        if not path.exists():
             raise UserError(
                 f"There is no data at {str(source)!r}. Give the path of your files, "
                 f"tfds:NAME, or one of: {', '.join([*BUILTIN, *DOWNLOADS])}."
             )
         try:
-            found = _read_path(path, framing)
+            found = _read_path(path, reading)
         except _DAMAGED as error:
             raise UserError(f"Cannot read {path}: {error}") from None
     shape = found.train.examples.shape[1:]
     if found.test is not None and found.test.examples.shape[1:] != shape:
         raise UserError(f"The training and test examples of {source} differ in shape.")
-    if (side := image_size or crop) and shape[:-1] != (side, side):
+    if (side := reading.image_size or reading.crop) and shape[:-1] != (side, side):
         raise UserError(
             f"image_size and crop are for folders and tfds, and {source} has shape {shape}."
         )
     return found
 
 
-def _read_path(path: Path, framing: Framing) -> Source:
+def _read_path(path: Path, reading: Reading) -> Source:
     if path.is_dir():
         if idx.image_files(path):
             return idx.read_idx_folder(path)
         if cifar.batch_files(path):
             return cifar.read_cifar_folder(path)
-        return folders.read_image_folder(path, framing)
+        if imagenet.batch_files(path):
+            return imagenet.read_imagenet_folder(path)
+        return folders.read_image_folder(path, reading)
     for ending, read in _FILE_READERS.items():
         if path.name.lower().endswith(ending):
-            return read(path)
-    raise UserError(f"give a folder, or a file whose name ends in {', '.join(_FILE_READERS)}.")
+            return read(path, reading)
+    raise UserError(f"give a folder, or a file that ends in {', '.join(_FILE_READERS)}.")

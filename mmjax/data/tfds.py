@@ -3,20 +3,22 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from mmjax.data.dataset import Dataset, Source
-from mmjax.data.pictures import Framing, stack_pictures
+from mmjax.data.decoded import decoded
+from mmjax.data.pictures import RGB, as_rgb, grey_if_all_are, of_one_size
+from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 from mmjax.storage.samples import to_picture
 
 _CHUNK = 1_024
 
 
-def read_tfds(name: str, framing: Framing) -> Source:
+def read_tfds(name: str, reading: Reading) -> Source:
     """Reads the splits `train` and `test`, or else `validation`. It prepares them if need be."""
     builder = _prepared(name)
     sizes = {split: info.num_examples for split, info in builder.info.splits.items()}
@@ -26,18 +28,24 @@ def read_tfds(name: str, framing: Framing) -> Source:
     image, label = _keys(builder.info)
     labels = []
 
-    def pictures() -> Iterator[tuple[str, Image.Image]]:
+    def named() -> Iterator[tuple[str, RGB]]:
         for split in splits:
             records = builder.as_data_source(split)
             for start in range(0, sizes[split], _CHUNK):
                 numbers = list(range(start, min(start + _CHUNK, sizes[split])))
                 for number, record in zip(numbers, records.__getitems__(numbers), strict=True):
                     labels.append(record.get(label))
-                    yield f"{split} image {number}", to_picture(record[image])
+                    name = f"{split} image {number}"
+                    yield name, as_rgb(name, to_picture(record[image]), reading)
 
-    images = stack_pictures(pictures(), sum(sizes[split] for split in splits), framing)
-    parts = [slice(sizes["train"]), slice(sizes["train"], None)][: len(splits)]
-    return Source(*(Dataset(images[p], np.array(labels[p]) if label else None) for p in parts))
+    def parts() -> Iterator[Dataset]:
+        for pixels in of_one_size(named(), sum(sizes[split] for split in splits)):
+            yield Dataset(pixels[None], np.array(labels[-1:]) if label else None)
+
+    images, classes = decoded(
+        sorted(Path(builder.data_dir).glob("*.array_record*")), reading, parts()
+    )
+    return Source.cut(Dataset(grey_if_all_are(images), classes), sizes["train"])
 
 
 def _prepared(name: str) -> Any:

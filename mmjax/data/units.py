@@ -1,46 +1,58 @@
 """The map between users' examples and the space that a flow works in."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike, Float, Float32
 
 from mmjax.data.dataset import Examples, Subset
+from mmjax.errors import UserError
+
+# Of float32.
+_LARGEST_LOG = 88
 
 
 @dataclass(frozen=True)
 class Units:
-    """example = centre + scale · x, rounded to uint8 where the examples are images."""
+    """example = centre + scale · x, or with `log1p` the expm1 of that. Images are then rounded."""
 
     shape: tuple[int, ...]
     centre: tuple[float, ...]
     scale: tuple[float, ...]
+    log1p: bool = False
 
     @classmethod
-    def fit(cls, data: Subset, standardise: bool) -> "Units":
+    def fit(cls, data: Subset, standardise: bool, log1p: bool = False) -> "Units":
         """Images go to [-1, 1]. With `standardise`, rows go to zero mean and unit variance."""
         if len(data.example_shape) == 3:
             return cls(data.example_shape, (127.5,), (127.5,))
+        plain = cls(data.example_shape, (0.0,), (1.0,), log1p)
         if not standardise:
-            return cls(data.example_shape, (0.0,), (1.0,))
-        mean = np.sum([batch.sum(axis=0, dtype=float) for batch in data.batches()], 0) / len(data)
-        squares = np.sum([((batch - mean) ** 2).sum(axis=0) for batch in data.batches()], 0)
-        deviation = np.sqrt(squares / len(data))
-        return cls(data.example_shape, tuple(map(float, mean)), tuple(map(float, deviation)))
+            return plain
+        sums = (batch.sum(axis=0, dtype=float) for batch in map(plain.encode, data.batches()))
+        mean = np.sum(list(sums), 0) / len(data)
+        squares = (((plain.encode(batch) - mean) ** 2).sum(axis=0) for batch in data.batches())
+        deviation = np.sqrt(np.sum(list(squares), 0) / len(data))
+        return replace(plain, centre=tuple(mean.tolist()), scale=tuple(deviation.tolist()))
 
     @classmethod
-    def from_record(cls, record: dict[str, list]) -> "Units":
-        return cls(**{key: tuple(value) for key, value in record.items()})
+    def from_record(cls, record: dict[str, Any]) -> "Units":
+        shape, centre, scale = (tuple(record[key]) for key in ("shape", "centre", "scale"))
+        return cls(shape, centre, scale, record.get("log1p", False))
 
     def record(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if value}
 
     @property
     def images(self) -> bool:
         return len(self.shape) == 3
 
     def encode(self, examples: Examples) -> Float32[np.ndarray, "batch *shape"]:
+        if self.log1p:
+            if examples.min() < 0:
+                raise UserError(f"data.log1p is for values from 0 up, not {examples.min():g}.")
+            examples = np.log1p(examples)
         # A constant column has scale 0: it encodes to 0, and decodes to its constant.
         scale = np.array([value or 1 for value in self.scale], np.float32)
         return (examples - np.array(self.centre, np.float32)) / scale
@@ -49,4 +61,6 @@ class Units:
         values = np.asarray(x) * np.array(self.scale, np.float32) + np.array(
             self.centre, np.float32
         )
+        if self.log1p:
+            return np.expm1(values.clip(0, _LARGEST_LOG))
         return np.clip(np.rint(values), 0, 255).astype(np.uint8) if self.images else values

@@ -31,7 +31,7 @@ def check_config(config: ConfigDict) -> None:
         )
     _check_conditions(config)
     _require(
-        not config.flow.mixed_precision or config.flow.net.kind == "unet",
+        not config.flow.mixed_precision or config.flow.net.kind != "mlp",
         "flow.mixed_precision is for flow.net.kind=unet.",
     )
     if config.improve.budget:
@@ -115,7 +115,9 @@ def check_data(config: ConfigDict, splits: Splits, source: Splits | None) -> Non
             "Tuning needs at least 2 validation examples. Raise data.validation_fraction, "
             "or set schedule.max_corrections=0.",
         )
-    if len(splits.train.example_shape) != 3:
+    if len(splits.train.example_shape) == 3:
+        _require(not config.data.log1p, "data.log1p is for rows of numbers, not images.")
+    else:
         for_images = {f"{n}.net.kind": config[n].net.kind == "unet" for n in _trained(config)}
         for_images |= {
             key: config[key]

@@ -19,8 +19,7 @@ def compare(
     features: str = PIXELS,
     weights: str | Path = "",
     split: str | None = None,
-    image_size: int | None = None,
-    crop: int | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Returns the metrics of `samples` against `reference`, and the protocol that they follow.
 
@@ -32,12 +31,12 @@ def compare(
         features: "pixels", "inception", "dinov2" or "classifier".
         weights: The Inception weights file, or a DINOv2 model's folder or hub name.
         split: Takes that split of the reference, as `load_data` does.
-        image_size: Crops and resizes the images of folders to a square of this side.
-        crop: The side of the central square that is taken first from the reference's images.
+        **options: How to read the reference, as in `load_data`. `image_size` is for both sides.
     """
     look_up(dict.fromkeys(FEATURES), features, "features")
-    drawn = Subset.whole(read_source(samples, image_size).train)
-    source = read_source(reference, image_size, crop)
+    source = read_source(reference, **options)
+    of_samples = {"image_size": options.get("image_size"), "columns": source.columns}
+    drawn = Subset.whole(read_source(samples, **of_samples).train)
     splits = split_source(source)
     real = look_up(splits._asdict(), split, "split") if split else Subset.whole(source.train)
     if drawn.example_shape != real.example_shape:

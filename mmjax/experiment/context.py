@@ -50,6 +50,7 @@ class Context:
     tuning_features: Features
     classes: ClassList | None = None
     source: Splits | None = None
+    columns: tuple[str, ...] = ()
 
     def seed(self, purpose: str) -> int:
         return derive_seed(self.config.seed, purpose)

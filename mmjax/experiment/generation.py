@@ -65,6 +65,7 @@ def generate(
         out,
         draw_examples(draw, run.units, count, batch_size or run.config.batch_size, run.name),
         count,
+        run.columns,
     )
     return count
 

@@ -80,6 +80,8 @@ def invert_data(
     arrays["reconstructions"] = units.decode(arrays["reconstructions"])
     if trace:
         arrays["nats"] -= np.log(np.broadcast_to(units.scale, units.shape)).sum()
+        if units.log1p:
+            arrays["nats"] -= np.log1p(dataset.examples).sum(axis=1)
         means["nats"] = float(arrays["nats"].mean())
         if units.images:
             means["bits_per_dim"] = -means["nats"] / (x[0].size * np.log(2))

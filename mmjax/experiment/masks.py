@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool, Float
 
-from mmjax.data.folders import open_picture
-from mmjax.data.pictures import stack_pictures
+from mmjax.data.picture_files import read_picture
+from mmjax.data.pictures import as_rgb
+from mmjax.data.reading import Reading
 from mmjax.errors import UserError, explaining
 
 Place = Float[np.ndarray, "height width"]
@@ -27,7 +28,7 @@ def known_pixels(mask: str, height: int, width: int) -> Bool[np.ndarray, "height
     with explaining(f"swf.mask must be one of {', '.join(MASKS)}, or a picture, but {mask} fails"):
         if not (path := Path(mask).expanduser()).is_file():
             raise UserError("there is no such file.")
-        (grey,) = stack_pictures([(path, open_picture(path))], 1).mean(axis=-1)
+        grey = as_rgb(path, read_picture(path), Reading()).mean(axis=-1)
         known = grey > grey.max() / 2
         if known.shape != (height, width) or known.all() or not known.any():
             raise UserError(f"it must be {width}x{height}, white where known and black elsewhere.")

@@ -5,6 +5,7 @@ study repeats the stages after the flow.
 """
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ml_collections import ConfigDict
 
 from mmjax.data.classes import ClassList
 from mmjax.data.dataset import Subset
+from mmjax.data.reading import reading_options
 from mmjax.data.sources import read_source
 from mmjax.data.splits import Splits, split_source
 from mmjax.data.units import Units
@@ -32,6 +34,7 @@ from mmjax.experiment.improving import improve_flow
 from mmjax.experiment.report.page import render_report
 from mmjax.experiment.schedules import Schedules, choose_schedules
 from mmjax.experiment.studies import STUDIES, study_configs
+from mmjax.experiment.suiting import suit_to_data
 from mmjax.experiment.swf import SlicedRun
 from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, SOURCE, claim, in_use, stage
 from mmjax.storage.files import atomic_write, read_record, write_record
@@ -53,20 +56,23 @@ def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
         write_record(workdir / CONFIG, {"config": config.to_dict()})
         results = sliced.results() if sliced else _marginal_matching(context, frozen)
         results |= {"units": context.units.record(), "config": config.to_dict()}
+        results |= in_use(columns=context.columns)
         page = render_report(results, workdir, context.splits.train)
         # The stage keeps these results when a run with other settings replaces the top ones.
         inputs = {key: results[key] for key in ("config", "networks", "real", "tuning")}
         for folder in (stage(workdir, "results", inputs, announce=False), workdir):
             with atomic_write(folder / REPORT) as file:
-                file.write(page.encode())
+                file.write(page.encode(errors="replace"))
             write_record(folder / RESULTS, results)
         return read_record(workdir / RESULTS)
 
 
 def _prepare(config: ConfigDict, workdir: Path) -> tuple[Context, Frozen | None]:
     """Fetches and checks all that the run and its studies need."""
-    splits = _read(config, config.data.source)
-    source = _read(config, config.flow.source) if config.flow.source else None
+    splits, columns = _read(config, config.data.source)
+    source = _read(config, config.flow.source, columns)[0] if config.flow.source else None
+    suit_to_data(config, splits)
+    check_config(config)
     check_data(config, splits, source)
     for name, _, point in study_configs(config):
         with explaining(f"The study {name} cannot run"):
@@ -79,19 +85,22 @@ def _prepare(config: ConfigDict, workdir: Path) -> tuple[Context, Frozen | None]
         check_flow(config, splits, classes, frozen)
     # Rows are standardised only for a flow that was trained on them so.
     standardise = config.data.standardise and not frozen
-    units = (frozen and frozen.units) or Units.fit(splits.train, standardise)
+    units = (frozen and frozen.units) or Units.fit(splits.train, standardise, config.data.log1p)
     name, weights = config.evaluation.features, config.evaluation.feature_weights
     features = tuning_features = load_features(name, weights, splits.train, units)
     if config.schedule.features not in ("", name):
         tuning_features = load_features(config.schedule.features, "", splits.train, units)
     return Context(
-        config, workdir, splits, units, features, tuning_features, classes, source
+        config, workdir, splits, units, features, tuning_features, classes, source, columns
     ), frozen
 
 
-def _read(config: ConfigDict, name: str) -> Splits:
-    source = read_source(name, config.data.image_size, config.data.crop)
-    return split_source(source, config.data.validation_fraction)
+def _read(
+    config: ConfigDict, name: str, like: Sequence[str] = ()
+) -> tuple[Splits, tuple[str, ...]]:
+    """Returns a source's splits, and the names of its columns, which are those `like`, if given."""
+    source = read_source(name, **reading_options(config.data), columns=like)
+    return split_source(source, config.data.validation_fraction), source.columns
 
 
 def _marginal_matching(run: Context, frozen: Frozen | None) -> dict[str, Any]:

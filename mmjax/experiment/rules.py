@@ -13,6 +13,7 @@ from mmjax.experiment.config.loading import flatten
 from mmjax.experiment.correctors import CORRECTORS
 from mmjax.experiment.features import FEATURES
 from mmjax.experiment.studies import STUDIES
+from mmjax.experiment.suiting import AUTO
 from mmjax.experiment.swf import TASKS
 from mmjax.fitting.searches import SEARCHES
 from mmjax.flows.couplings import COUPLINGS
@@ -33,6 +34,7 @@ def _whole(least: int) -> Rule:
     return (lambda value: type(value) is int and value >= least), f"a whole number from {least} up"
 
 
+_TEXT: Rule = (lambda value: True, "text")
 _POSITIVE: Rule = (lambda value: 0 < value < math.inf, "above 0")
 _FRACTION: Rule = (lambda value: 0 <= value < 1, "from 0 to below 1")
 _SIZE: Rule = (lambda v: isinstance(v, int | float) and 0 <= v < math.inf, "a number from 0 up")
@@ -50,7 +52,8 @@ _RULES: dict[str, Rule] = {
     "schedule.features": (lambda value: value in ("", *FEATURES), f"one of {', '.join(FEATURES)}"),
     "schedule.grid_stride": (lambda value: 1 <= value <= 10, "from 1 to 10"),
     "diagnosis.count": (lambda value: value == 0 or 8 <= value <= 5_000, "0, or from 8 to 5,000"),
-    "*.kind": _one_of(NETS),
+    "*.kind": _one_of([*NETS, AUTO]),
+    "data.pixel_range": (lambda v: isinstance(v, int | float) and math.isfinite(v), "numbers"),
     "*.solver*": _one_of(SOLVERS),
     "correctors": _one_of(CORRECTORS),
     "schedule.presets": _one_of(PRESETS),
@@ -64,15 +67,17 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(["*.groups", "*.fold", "*.windows", "sliced.directions"], _whole(1)),
     **dict.fromkeys(["*.learning_rate", "*.clip_norm", "*.sigma", "*_epsilon"], _POSITIVE),
     **dict.fromkeys(["*dropout", "*.ema_decay", "*_fraction"], _FRACTION),
-    **dict.fromkeys(
-        ["*.source", "flow.pretrained", "*_weights", "*.mask"], (lambda value: True, "text")
-    ),
+    **dict.fromkeys(["*.source", "flow.pretrained", "*_weights", "*.mask"], _TEXT),
+    **dict.fromkeys(["data.*_column*", "data.channels", "data.header", "data.decimal"], _TEXT),
     "*": _SIZE,
 }
 
 
 def check_values(config: ConfigDict) -> None:
     for key, value in flatten(config.to_dict()):
+        net, _, size = key.rpartition(".")
+        if size in ("width", "depth", "fold") and value == 0 and config[net].kind == AUTO:
+            continue
         accepts, wanted = next(rule for pattern, rule in _RULES.items() if fnmatch(key, pattern))
         for item in value if isinstance(value, tuple) else [value]:
             if not accepts(item):

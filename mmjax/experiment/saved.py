@@ -1,13 +1,14 @@
 """Samplers out of a finished workdir, with no need for its data."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from mmjax.data.classes import ClassList
 from mmjax.data.dataset import Dataset
+from mmjax.data.reading import reading_options
 from mmjax.data.sources import load_data, read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
@@ -37,6 +38,7 @@ class SavedRun(NamedTuple):
     model: Sampler | SlicedFlow
     units: Units
     config: ConfigDict
+    columns: tuple[str, ...]
     classes: ClassList | None = None
 
 
@@ -65,6 +67,7 @@ def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False)
     """Opens the row of this `name`, or else the chosen one or the first, which is uncorrected."""
     results = finished_results(workdir)
     config, units = complete(results["config"]), Units.from_record(results["units"])
+    columns = tuple(results.get("columns", ()))
     name = name or (results["rows"][0]["name"] if first_row else results["chosen"])
     row = look_up({row["name"]: row for row in results["rows"]}, name, "row")
     folders = {name: workdir / "stages" / folder for name, folder in results["networks"].items()}
@@ -74,7 +77,7 @@ def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False)
                 f"This flow has no record, so its only samples are {workdir / row['samples']}. "
                 "Run again with a higher swf.max_record_gb, or with the evaluation.count you need."
             )
-        return SavedRun(row["name"], sliced_flow.load(path), units, config)
+        return SavedRun(row["name"], sliced_flow.load(path), units, config, columns)
 
     velocity = as_sampled(config, flow_of_run(workdir, results).flow)
     candidate = Candidate.of_row(row)
@@ -90,17 +93,17 @@ def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False)
     points = units.encode(read_npz(folders["source"] / SOURCE)) if config.flow.source else None
     origin = Origin(points, classes and classes.population())
     sampler = candidate.sampler(config, velocity, units.shape, origin, correctors)
-    return SavedRun(name, sampler, units, config, classes)
+    return SavedRun(name, sampler, units, config, columns, classes)
 
 
 def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -> Dataset:
     """Reads a data source as examples of the run's shape."""
-    shape, framing = run.units.shape, {}
+    shape = run.units.shape
+    options: dict[str, Any] = reading_options(run.config.data) | {"columns": run.columns}
     if run.units.images:
-        framing = {"image_size": shape[0] if shape[0] == shape[1] else 0}
-        framing |= {"crop": run.config.data.crop}
+        options |= {"image_size": shape[0] if shape[0] == shape[1] else 0, "max_side": 0}
     examples, labels = (
-        load_data(source, None, **framing) if split is None else _split(source, split, run, framing)
+        load_data(source, **options) if split is None else _split(source, split, run, options)
     )
     # A folder of grey pictures is read with one channel, even for a flow of three.
     if examples.shape[1:] not in (shape, (*shape[:2], 1)):
@@ -108,6 +111,6 @@ def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -
     return Dataset(np.broadcast_to(examples, (len(examples), *shape)), labels)
 
 
-def _split(source: str | Path, split: str, run: SavedRun, framing: dict[str, int]) -> Dataset:
-    splits = split_source(read_source(source, **framing), run.config.data.validation_fraction)
+def _split(source: str | Path, split: str, run: SavedRun, options: dict[str, Any]) -> Dataset:
+    splits = split_source(read_source(source, **options), run.config.data.validation_fraction)
     return look_up(splits._asdict(), split, "split").load()

@@ -92,11 +92,14 @@ class Trainer:
 
     def step(self, state: State, step: int, parts: list[PyTree]) -> tuple[State, Metrics]:
         """Takes step number `step`, from 1. It uses up `state`."""
+        return self.descend(state, step, self.gradient(state.weights, step, parts))
+
+    def gradient(self, weights: PyTree, step: int, parts: list[PyTree]) -> Sums:
         # A loop on the host: on a CPU, a convolution's gradient is many times slower in a scan.
-        sums = None
-        for number, part in enumerate(parts):
-            sums = self.add_gradient(sums, state.weights, step, number * self.part_size, part)
-        return self.descend(state, step, sums)
+        sums = self.add_gradient(None, weights, step, 0, parts[0])
+        for number, part in enumerate(parts[1:], 1):
+            sums = self.add_gradient(sums, weights, step, number * self.part_size, part)
+        return sums
 
     @partial(jax.jit, static_argnums=0, donate_argnums=1)
     def add_gradient(

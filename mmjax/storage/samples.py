@@ -1,8 +1,11 @@
 """Samples as files: a .npz archive, a .csv table, or a folder of PNG images."""
 
+import csv
+import io
 import itertools
+import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,20 +16,22 @@ from mmjax.storage.files import atomic_write
 
 Batches = Iterable[Shaped[np.ndarray, "batch *shape"]]
 
+_FORMULA = re.compile(r"'*\s*[-=+@\t\r]")
 
-def write_npz(path: Path, batches: Batches, count: int) -> None:
-    """Streams `count` samples into the array `samples`."""
+
+def write_npz(path: Path, batches: Batches, count: int, columns: Sequence[str] = ()) -> None:
+    """Streams `count` samples into the array `samples`, beside the names of any `columns`."""
     batches = iter(batches)
     first = next(batches)
     header = {"descr": first.dtype.str, "fortran_order": False, "shape": (count, *first.shape[1:])}
-    with (
-        atomic_write(path) as file,
-        zipfile.ZipFile(file, "w") as archive,
-        archive.open("samples.npy", "w", force_zip64=True) as member,
-    ):
-        np.lib.format.write_array_header_1_0(member, header)
-        for batch in itertools.chain([first], batches):
-            member.write(batch.tobytes())
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        with archive.open("samples.npy", "w", force_zip64=True) as member:
+            np.lib.format.write_array_header_1_0(member, header)
+            for batch in itertools.chain([first], batches):
+                member.write(batch.tobytes())
+        if columns:
+            with archive.open("columns.npy", "w") as member:
+                np.lib.format.write_array(member, np.array(columns))
 
 
 def read_npz(path: Path) -> Shaped[np.ndarray, "count *shape"]:
@@ -34,14 +39,28 @@ def read_npz(path: Path) -> Shaped[np.ndarray, "count *shape"]:
         return archive["samples"]
 
 
-def write_csv(path: Path, batches: Batches, count: int) -> None:
-    """Writes one sample a line, with no header. Nine digits keep a float32 exactly."""
+def write_csv(path: Path, batches: Batches, count: int, columns: Sequence[str] = ()) -> None:
+    """Writes one sample a line, under any `columns`. Nine digits keep a float32 exactly."""
+    header = io.StringIO()
+    # Where a semicolon or a tab parts cells, an unquoted one would begin a new cell.
+    quoting = csv.QUOTE_ALL if set(";\t|") & set("".join(columns)) else csv.QUOTE_MINIMAL
+    # An apostrophe makes a spreadsheet show what it would otherwise run.
+    csv.writer(header, quoting=quoting).writerow(
+        "'" * bool(_FORMULA.match(name)) + name for name in columns
+    )
     with atomic_write(path) as file:
+        if columns:
+            file.write(f"{header.getvalue().removesuffix(csv.excel.lineterminator)}\n".encode())
         for batch in batches:
             np.savetxt(file, batch.reshape(len(batch), -1), fmt="%.9g", delimiter=",")
 
 
-def write_pngs(folder: Path, batches: Batches, count: int) -> None:
+def unquoted_name(name: str) -> str:
+    """Undoes what `write_csv` did to a column's name."""
+    return name[1:] if name.startswith("'") and _FORMULA.match(name) else name
+
+
+def write_pngs(folder: Path, batches: Batches, count: int, columns: Sequence[str] = ()) -> None:
     for index, image in enumerate(itertools.chain.from_iterable(batches)):
         with atomic_write(folder / f"{index:0{len(str(count - 1))}}.png") as file:
             to_picture(image).save(file, "PNG")

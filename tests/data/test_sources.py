@@ -209,7 +209,7 @@ def test_one_picture_saved_in_many_ways_reads_the_same(tmp_path):
 def test_mixed_sizes_need_an_image_size_which_crops_the_centre(tmp_path):
     save(tmp_path / "a.png", COLOUR[0])
     save(tmp_path / "b.png", COLOUR[1, :, :6])
-    with pytest.raises(UserError, match=r"a\.png is 10x6 but b\.png is 6x6.*image_size"):
+    with pytest.raises(UserError, match=r"a\.png is 10x6 but .*b\.png is 6x6.*image_size"):
         load_data(tmp_path)
     assert_images(
         load_data(tmp_path, image_size=6), np.stack([COLOUR[0, :, 2:8], COLOUR[1, :, :6]])

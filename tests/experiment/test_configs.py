@@ -17,6 +17,7 @@ SHAPES = {
     "mnist": (28, 28),
     "tfds:imagenet_resized/64x64": (64, 64, 3),
     "img_align_celeba": (218, 178, 3),
+    "": (23, 17, 3),
 }
 
 

@@ -40,15 +40,10 @@ def outcome(workdir):
     return [(row | {"seconds": None}, (workdir / row["samples"]).read_bytes()) for row in rows]
 
 
-def test_a_run_killed_in_every_stage_ends_with_the_same_samples(finished, tmp_path):
+def test_a_run_killed_in_every_stage_ends_with_the_same_samples(finished, tmp_path, compiled):
     workdir = tmp_path / "run"
     write_record(workdir / "format.json", {})
     write_record(workdir / CONFIG, {"config": tiny_config().to_dict()})
-    # Each life would otherwise compile the same programs again.
-    compiled = {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
     for pattern, nth in DEATHS:
         process = python("-c", DYING_RUN, workdir, pattern, nth, **compiled)
         assert process.returncode == -signal.SIGKILL, (pattern, process.stderr)

@@ -63,7 +63,7 @@ def override(config: ConfigDict, key: str, text: str) -> None:
     current = _current(config, key)
     value: Any
     if isinstance(current, tuple):
-        items = text.strip("()[] ").split(",")
+        items = re.sub(r"^\((.*)\)$|^\[(.*)\]$", r"\1\2", text.strip()).split(",")
         value = tuple(_literal(item.strip()) for item in items if item.strip())
     else:
         value = text if isinstance(current, str) else _literal(text)

@@ -5,7 +5,7 @@ from typing import Any
 from tabulate import tabulate
 
 # A terminal has no room for these.
-_PAGE_ONLY = ("ms/sample", "Precision", "Recall", "SWD")
+_PAGE_ONLY = ("ms/sample", "Precision", "SWD")
 
 
 def is_sliced(results: dict[str, Any]) -> bool:

@@ -1,10 +1,8 @@
-import json
-
 import jax
 import numpy as np
 
 import mmjax
-from tests.helpers import python
+from tests.helpers import assert_same_run, python
 
 ON_FOUR_DEVICES = """
 import sys
@@ -26,12 +24,6 @@ def test_four_devices_give_the_run_of_one_and_their_checkpoints_load_on_it(finis
         "-c", ON_FOUR_DEVICES, workdir, out, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4"
     )
     assert process.returncode == 0, process.stderr
-    one, four = (json.loads((w / "results.json").read_text())["rows"] for w in (finished, workdir))
-    for ours, theirs in zip(one, four, strict=True):
-        assert ours["corrections"] == theirs["corrections"]
-        expected = np.load(finished / ours["samples"])["samples"]
-        np.testing.assert_allclose(
-            np.load(workdir / theirs["samples"])["samples"], expected, atol=1e-3
-        )
+    assert_same_run(workdir, finished)
     samples = mmjax.load(workdir)(jax.random.key(0), 13)
     np.testing.assert_allclose(samples, np.load(out)["samples"], atol=1e-5)

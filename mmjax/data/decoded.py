@@ -1,0 +1,44 @@
+"""Sources that are slow to read, decoded once into the cache."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from mmjax.data.dataset import Dataset
+from mmjax.data.mapped import joined, map_rows, write_rows
+from mmjax.storage.cache import cache_folder
+from mmjax.storage.files import name_for
+
+_SLOW_BYTES = 256 * 2**20
+
+
+def decoded(files: Sequence[Path], settings: object, parts: Iterable[Dataset]) -> Dataset:
+    """Joins `parts`, which must depend only on `files` and `settings`, and come lazily."""
+    labels: list[np.ndarray] = []
+
+    def examples() -> Iterator[np.ndarray]:
+        for part in parts:
+            labels.extend([] if part.labels is None else [part.labels])
+            yield part.examples
+
+    # The change time is set by the system alone, so no edit leaves it as it was.
+    states = [(str(file.absolute()), (s := file.stat()).st_size, s.st_ctime_ns) for file in files]
+    if sum(size for _, size, _ in states) < _SLOW_BYTES:
+        return Dataset(joined(examples()), np.concatenate(labels) if labels else None)
+
+    folder = cache_folder() / "data" / name_for({"files": states, "settings": settings})
+    rows, index, unfinished = (folder / name for name in ("rows", "index.npz", "unfinished.npz"))
+    folder.mkdir(parents=True, exist_ok=True)
+    # The processes of a host start together, and one of them does the work for all.
+    with FileLock(folder / ".lock"):
+        if not (index.exists() and rows.exists()):
+            index.unlink(missing_ok=True)
+            with rows.open("wb") as file:
+                like = write_rows(file, examples())
+            np.savez(unfinished, like=like, labels=np.concatenate(labels or [np.empty(0)]))
+            unfinished.replace(index)
+    with np.load(index) as found:
+        classes = found["labels"]
+        return Dataset(map_rows(rows, found["like"]), classes if len(classes) else None)

@@ -1,0 +1,82 @@
+"""Numbers as spreadsheets write them: with either decimal mark, grouping, currency or percent."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Float
+
+from mmjax.errors import UserError
+
+# Each one's decimal mark, and its mark for thousands.
+_MARKS = {"point": (".", ","), "comma": (",", ".")}
+_TIDYING = [
+    (r"\x{2212}", "-"),
+    (r"\p{Zs}*\p{Sc}\p{Zs}*|^['+]|\p{Zs}*%$", ""),
+    (r"^\((.*)\)$", r"-\1"),
+    # Twice, since the matches of neighbouring groups overlap.
+    *[(r"(\d)[\p{Zs}'\x{2019}](\d{3})", r"\1\2")] * 2,
+]
+
+
+class NotANumberError(UserError):
+    def __init__(self, column: int, row: int) -> None:
+        self.column, self.row = column, row
+
+
+def looks_like_a_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"\W*\d([\d\s.,'\u2019]|[eE][-+]?\d)*\W*", cell))
+
+
+def as_numbers(
+    columns: Sequence[pa.ChunkedArray], decimal: str, points_are_usual: bool
+) -> Float[np.ndarray, "rows columns"]:
+    """Reads all columns with one decimal mark: that given, or the only one that fits them all.
+
+    Where `points_are_usual`, 1.234 is read with a decimal point unless other cells say otherwise.
+    """
+    if decimal == "point" or (points_are_usual and not decimal):
+        with suppress(pa.ArrowInvalid):
+            if np.isfinite(numbers := _stacked(columns, lambda column: column)).all():
+                return numbers
+    tidy = [_tidied(column) for column in columns]
+    misses = {name: _misses(tidy, *_MARKS[name]) for name in ([decimal] if decimal else _MARKS)}
+    fitting = [name for name in misses if not misses[name].any()]
+    if not fitting:
+        row, column = np.argwhere(min(misses.values(), key=np.count_nonzero))[0]
+        raise NotANumberError(column, row)
+    if len(fitting) > 1:
+        unclear = "," if points_are_usual else "[.,]"
+        for column in tidy:
+            if cells := column.filter(pc.match_substring_regex(column, unclear)):
+                raise UserError(
+                    f"the mark in {cells[0]} may be a decimal one, or part thousands. "
+                    "Set data.decimal to point or comma."
+                )
+    mark, grouping = _MARKS[fitting[0]]
+    numbers = _stacked(
+        tidy, lambda c: pc.replace_substring(pc.replace_substring(c, grouping, ""), mark, ".")
+    )
+    percent = np.stack([pc.ends_with(column, "%").to_numpy() for column in columns], axis=1)
+    return np.where(percent, numbers / 100, numbers)
+
+
+def _tidied(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    for pattern, replacement in _TIDYING:
+        column = pc.replace_substring_regex(column, pattern, replacement)
+    return column
+
+
+def _misses(columns: Sequence[pa.ChunkedArray], mark: str, grouping: str) -> np.ndarray:
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{grouping}]\d{{2,3}})*[{grouping}]\d{{3}})"
+    number = rf"^-?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
+    return ~np.stack([pc.match_substring_regex(c, number).to_numpy() for c in columns], axis=1)
+
+
+def _stacked(
+    columns: Sequence[pa.ChunkedArray], rewrite: Callable[[pa.ChunkedArray], pa.ChunkedArray]
+) -> Float[np.ndarray, "rows columns"]:
+    return np.stack([rewrite(column).cast(pa.float64()).to_numpy() for column in columns], axis=1)

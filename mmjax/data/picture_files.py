@@ -1,0 +1,62 @@
+"""One picture file, opened the right way up."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pi_heif import register_heif_opener
+from PIL import ExifTags, Image, ImageOps
+
+from mmjax.errors import UserError
+
+SUFFIXES: tuple[str, ...] = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".heic",
+    ".heif",
+    ".avif",
+    ".webp",
+    ".gif",
+)
+SUFFIXES += (".tif", ".tiff", ".bmp", ".jp2", ".pbm", ".pgm", ".pnm", ".ppm")
+# Pillow goes by content, and would hand an EPS file under any name to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "HEIF")
+_SIDEWAYS = (5, 6, 7, 8)
+
+register_heif_opener()
+# It warns at half the size that it refuses, which phones' photos reach.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def read_picture(path: Path) -> Image.Image:
+    with opened(path) as picture:
+        upright, size = ImageOps.exif_transpose(picture), picture.size
+        if picture.format == "TIFF" and getattr(picture, "is_animated", False):
+            picture.seek(1)
+            if picture.size == size:
+                raise UserError(f"{path} has several pages. Save each as a file of its own.")
+        return upright
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    with opened(path) as picture:
+        # Pillow turns a TIFF's size itself.
+        tag = picture.format != "TIFF" and picture.getexif().get(ExifTags.Base.Orientation)
+        return picture.size[::-1] if tag in _SIDEWAYS else picture.size
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=_FORMATS) as picture:
+            yield picture
+    except UserError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise UserError(f"{path} is too large. {error} Shrink or remove it.") from None
+    except (OSError, EOFError, SyntaxError, ValueError) as error:
+        raise UserError(f"{path} is damaged ({error}). Replace or remove it.") from None

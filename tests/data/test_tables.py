@@ -1,0 +1,131 @@
+import csv
+import io
+
+import numpy as np
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from mmjax import UserError, load_data
+from mmjax.data.sources import read_source
+from mmjax.storage.samples import write_csv
+
+NAMES = ("Größe", "mass (µg)")
+VALUES = np.array([[1.5, -1200], [0.25, 3], [7, 1234567.5]], np.float32)
+CLEAN = "Größe,mass (µg)\n1.5,-1200\n0.25,3\n7,1234567.5\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        path = tmp_path / "table.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_source(path, **options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").encode("cp1252"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", " , ").rstrip(),
+        CLEAN.replace("\n", ",\n"),
+        f"Measurements of May,\n,\n{CLEAN},\n\n",
+        f"sep=,\n# {CLEAN}",
+        "Größe;mass (µg)\n1,5;-1.200\n\n0,25;3\n7;1.234.567,5\n",
+        "Größe;mass (µg)\n1,5;\u22121\u202f200\n25 %;3 €\n7;1 234 567,5\n",
+        '"Größe","mass (µg)"\n$1.50,"(1,200)"\n25%,+3\n7.0E+00,"1,234,567.5"\n',
+        ",Größe,mass (µg)\n0,1.5,-1200\n1,0.25,3\n2,7,1234567.5\n",
+    ],
+)
+def test_a_table_as_programs_save_it_reads_as_the_clean_one(read, content):
+    source = read(content)
+    np.testing.assert_array_equal(source.train.examples, VALUES, strict=True)
+    assert source.columns == NAMES
+
+
+def test_a_workbook_and_numpys_text_read_the_same(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["Title"], [], NAMES, *VALUES.tolist()):
+        book.active.append(row)
+    book.save(tmp_path / "x.xlsx")
+    np.savetxt(tmp_path / "x.txt", VALUES, header="a b")
+    np.savetxt(tmp_path / "x.csv", VALUES, delimiter=",")
+    for name, columns in [("x.xlsx", NAMES), ("x.txt", ("a", "b")), ("x.csv", ())]:
+        source = read_source(tmp_path / name)
+        np.testing.assert_array_equal(source.train.examples, VALUES)
+        assert source.columns == columns
+    book.create_sheet().append([1, 2])
+    book.save(tmp_path / "x.xlsx")
+    with pytest.raises(UserError, match="2 sheets"):
+        load_data(tmp_path / "x.xlsx")
+
+
+def test_ids_are_left_out_and_labels_kept_by_name_or_number(read):
+    text = "id,a,type,b\n7,1.5,T cell,2\n8,2.5,B cell,1\n9,0.5,T cell,4\n"
+    for options in (
+        {"id_columns": "ID", "label_column": "type"},
+        {"id_columns": [1], "label_column": 3},
+    ):
+        (examples, labels), _, columns = read(text, **options)
+        assert (examples.tolist(), columns) == ([[1.5, 2], [2.5, 1], [0.5, 4]], ("a", "b"))
+        assert labels.tolist() == ["T cell", "B cell", "T cell"]
+    assert read(text, columns=("b", "a")).train.examples[0].tolist() == [2, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b\n1.5,2\n\n3,\n4,5\n", "line 4 has nothing in column 'b'"),
+        ("a,b\n1.5,2\n3,NaN\n4,5\n", "line 3 has 'NaN'"),
+        ("a,b\nNA,NA\n3,2\n4,5\n", "line 2 has 'NA'"),
+        ("a,b\ncm,kg\n3,2\n4,5\n", "line 2 has 'cm'"),
+        ("a,b\n1.5,2\n3,1e99\n", "too large"),
+        ("a,b\n1.5,2\n3,4,5\n4,5\n", "line 3.*3 cells"),
+        ("a,b,c\n1.5,2\n3,4\n", "more columns"),
+        ("name,b\nx,2\ny,3\n", "'name' is not numbers.*id_columns.*label_column"),
+        ("day,b\n2024-01-02,2\n2024-01-03,3\n", "'day' is not numbers"),
+        ("cell_id,b\n1,2.5\n2,3\n", "'cell_id' looks like ids"),
+        ("a,b\n1,2\n2,3\n4,1\n7,6\n", "line 5 is the total"),
+        ('a,b\n"1,234",2\n"5,678",3\n', "1,234.*data.decimal"),
+        ("a;b\n1.234;2\n5.678;3\n", "1.234.*data.decimal"),
+        ("2019,2020\n1.5,0.5\n2.5,1.5\n", "line 1 may be.*data.header"),
+        ("value\n1,5\n2,25\n3,5\n", "line 1 doesn't name"),
+        ("a,b\n", "no column of numbers"),
+        ("", "no column of numbers"),
+    ],
+)
+def test_what_is_wrong_or_unclear_is_named(read, content, message):
+    with pytest.raises(UserError, match=rf"table\.csv.*{message}"):
+        read(content)
+
+
+def test_the_setting_that_a_message_names_decides(read):
+    assert read('a\n"1,234"\n', decimal="comma").train.examples == pytest.approx(1.234)
+    assert read('a\n"1,234"\n', decimal="point").train.examples == 1234
+    years = "2019,2020\n1.5,0.5\n2.5,1.5\n"
+    assert read(years, header="yes").columns == ("2019", "2020")
+    assert len(read(years, header="no").train.examples) == 3
+    assert read("0,1\n1.5,0.5\n2.5,1.5\n").columns == ("0", "1")
+
+
+@given(
+    st.lists(st.text("=+-@'\",;\tab é", max_size=4).map("{}x".format), min_size=1, max_size=4),
+    st.data(),
+)
+def test_written_samples_read_back_and_no_name_is_a_formula(tmp_path_factory, names, data):
+    names = [name.strip(' \t"') for name in names]
+    finite = st.floats(width=32, allow_nan=False, allow_infinity=False)
+    rows = data.draw(arrays(np.float32, (3, len(names)), elements=finite))
+    write_csv(path := tmp_path_factory.mktemp("csv") / "x.csv", [rows], len(rows), names)
+    header = next(csv.reader(io.StringIO(path.read_text())))
+    assert not any(cell.startswith(tuple("=+-@")) for cell in header)
+    source = read_source(path)
+    np.testing.assert_array_equal(source.train.examples, rows)
+    assert source.columns == tuple(names)

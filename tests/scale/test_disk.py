@@ -1,0 +1,72 @@
+import logging
+import shutil
+from types import SimpleNamespace
+
+import fsspec
+import jax
+import numpy as np
+import pytest
+from etils.epath import backend
+from fsspec.implementations.memory import MemoryFileSystem
+
+import mmjax
+from mmjax.experiment.workdir import claim, earlier_inputs, stage
+from mmjax.storage.paths import as_path
+from mmjax.storage.samples import read_npz, write_npz
+from tests.helpers import tiny_config
+
+
+@pytest.fixture
+def no_room(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1_000))
+
+
+@pytest.mark.parametrize(
+    ("changes", "size"),
+    [
+        # Two sides of 2,100 paths at two times, in two float32s. The correctors share them.
+        ({}, "67.2kB"),
+        ({"correctors": ("score",), "score.at_steps": ()}, "185kB"),
+        ({"correctors": ("score",), "score.at_steps": (), "marginals.interpolate": True}, "33.6kB"),
+        ({"studies": ("sigma", "interpolated")}, "101kB"),
+    ],
+)
+def test_too_little_space_is_refused_before_any_training(changes, size, no_room, tmp_path):
+    config = tiny_config()
+    config.update_from_flattened_dict(changes | {"schedule.presets": ()})
+    with pytest.raises(mmjax.UserError, match=rf"need {size}.*1.00kB free.*interpolate"):
+        mmjax.run(config, tmp_path)
+    assert not list(tmp_path.glob("stages/*/checkpoints"))
+
+
+def test_finished_correctors_need_no_space(workdir, no_room, caplog):
+    for store in workdir.glob("stages/*ward-*"):
+        shutil.rmtree(store)
+    with caplog.at_level(logging.INFO, "mmjax"):
+        assert mmjax.run(tiny_config(), workdir)["rows"]
+    assert "will take" not in caplog.text
+
+
+class Bucket(MemoryFileSystem):
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("gs://"))
+
+    def glob(self, pattern):
+        return [path.lstrip("/") for path in super().glob(pattern)]
+
+
+def test_stages_samples_and_sliced_flows_are_kept_in_a_bucket(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("etils.epath.gpath._is_tf_installed", lambda: False)
+    monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: Bucket())
+    x, key = np.random.default_rng(0).normal(size=(50, 2)).astype(np.float32), jax.random.key(0)
+    with claim(workdir := as_path("gs://bucket/run")):
+        write_npz(path := stage(workdir, "samples", {"n": 1}) / "x.npz", [x], len(x))
+    assert earlier_inputs(workdir, "samples") == [{"n": 1}]
+    np.testing.assert_array_equal(read_npz(path), x)
+
+    flow = mmjax.swf.fit(x, key=key, particles=50, directions=8, workdir="gs://bucket/swf")
+    (kept,) = fsspec.filesystem("memory").glob("/bucket/swf/*/*")
+    np.testing.assert_array_equal(mmjax.swf.load(f"gs:/{kept}").sample(key, 4), flow.sample(key, 4))
+    assert not list(tmp_path.iterdir())
