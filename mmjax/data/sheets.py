@@ -9,11 +9,11 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from bs4.dammit import UnicodeDammit
 from python_calamine import CalamineError, CalamineWorkbook
 
 from mmjax.data.mapped import check_expansion
@@ -55,12 +55,7 @@ def read_sheet(path: Path, reading: Reading) -> Sheet:
 
 
 def _text(path: Path) -> str:
-    known = ["utf_8", "utf_16", "cp1252"]
-    if (
-        found := charset_normalizer.from_path(path, threshold=1, cp_isolation=known).best()
-    ) is None:
-        raise UserError("it is not text. Save it as CSV in UTF-8.")
-    return str(found)
+    return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
 
 
 def _workbook(path: Path) -> str:

@@ -72,7 +72,7 @@ def _place(sheet: Sheet, name: str | int, by_number: bool = True) -> int:
 
 
 def _labels(sheet: Sheet, place: int) -> np.ndarray:
-    labels = np.array(sheet.columns[place].to_pylist())
+    labels = np.array([" ".join(cell.split()) for cell in sheet.columns[place].to_pylist()])
     if len(empty := np.flatnonzero(labels == "")):
         raise UserError(f"line {sheet.lines[empty[0]]} has no label. Fill it in, or remove it.")
     whole = all(re.fullmatch(r"0|-?[1-9]\d{0,8}", label) for label in np.unique(labels))

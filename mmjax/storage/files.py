@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -20,6 +21,16 @@ FORMAT_VERSION = 1
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+class _Nowhere(io.RawIOBase):
+    """Unlike the null device, it doesn't claim that it can seek, which misleads zipfile."""
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Any) -> int:
+        return len(content)
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """Opens a file that replaces `path` only once it is complete. Only the leader's is kept."""
@@ -27,7 +38,7 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     try:
         if leads():
             path.parent.mkdir(parents=True, exist_ok=True)
-        with (unfinished if leads() else Path(os.devnull)).open("wb") as file:
+        with unfinished.open("wb") if leads() else io.BufferedWriter(_Nowhere()) as file:
             yield file
             if leads() and not in_bucket(path):
                 file.flush()

@@ -50,6 +50,11 @@ def test_a_table_as_programs_save_it_reads_as_the_clean_one(read, content):
     assert source.columns == NAMES
 
 
+def test_labels_in_any_script_stay_as_they_are(read):
+    labels = read("x,y\n1.5,细胞产生\n2.5,T\xa0cell\n", label_column="y").train.labels
+    assert labels.tolist() == ["细胞产生", "T cell"]
+
+
 def test_a_workbook_and_numpys_text_read_the_same(tmp_path):
     book = openpyxl.Workbook()
     for row in (["Title"], [], NAMES, *VALUES.tolist()):
