@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from mmjax.errors import UserError
 from mmjax.fields import NO_CLASS, Classes
 from mmjax.nets.precision import has_tensor_cores
+from mmjax.nets.winograd import convolve
 
 Maps: TypeAlias = Float[Array, "batch height width channels"]
 # A scalar time gives one row, which the whole batch shares.
@@ -41,7 +42,10 @@ def conv(
 ) -> nn.Conv:
     """A 3x3 convolution, padded by one at the bottom and right whatever the stride."""
     init = nn.initializers.zeros if zero else nn.initializers.lecun_normal()
-    return nn.Conv(channels, (3, 3), stride, [(pad_before, 1)] * 2, kernel_init=init, name=name)
+    padding, method = [(pad_before, 1)] * 2, convolve if stride == pad_before == 1 else None
+    return nn.Conv(
+        channels, (3, 3), stride, padding, kernel_init=init, conv_general_dilated=method, name=name
+    )
 
 
 @dataclass(frozen=True)

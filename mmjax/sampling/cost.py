@@ -47,6 +47,9 @@ def _count(jaxpr: Jaxpr) -> int:
 def _count_equation(equation: JaxprEqn) -> int:
     name, params = equation.primitive.name, equation.params
     if inner := [_count(jaxpr) for jaxpr in jaxprs_in_params(params)]:
+        if params.get("branches_platforms"):
+            # The default form, so that a CPU's short cuts don't change the count.
+            return inner[-1]
         return max(inner) if name == "cond" else params.get("length", 1) * sum(inner)
     inputs = [getattr(var.aval, "shape", ()) for var in equation.invars]
     outputs = [getattr(var.aval, "shape", ()) for var in equation.outvars]

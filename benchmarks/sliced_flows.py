@@ -1,7 +1,7 @@
 """Sliced-Wasserstein flows beside a textbook JAX step. Run each part on quiet cores:
 
-python benchmarks/sliced.py speed [--data=fashion_mnist]
-python benchmarks/sliced.py memory
+python benchmarks/sliced_flows.py speed [--data=fashion_mnist]
+python benchmarks/sliced_flows.py memory
 """
 
 import argparse

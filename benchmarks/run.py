@@ -1,0 +1,43 @@
+"""Times each feature beside its peer, on whatever device JAX has. Run it on quiet cores:
+
+    python benchmarks/run.py [CASE ...]
+
+It needs the peers: see docs/benchmarks.md. Each case runs in a process of its own.
+"""
+
+import argparse
+import importlib
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from tabulate import tabulate
+from timing import Row
+
+CASES = sorted(path.stem for path in Path(__file__).with_name("cases").glob("*.py"))
+HEADERS = ["Work", "mmjax", "Against", "Its time", "Ratio", "Target", "Peak GB"]
+
+
+def measure(case: str) -> list[list[str]]:
+    # JAX and PyTorch share the GPU.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["MMJAX_CACHE"] = f"{scratch}/cache"
+        rows: list[Row] = list(importlib.import_module(f"cases.{case}").rows(Path(scratch)))
+    return [row.cells() for row in rows]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(CASES)}")
+    cases = parser.parse_args().cases or CASES
+    if unknown := set(cases) - set(CASES):
+        parser.error(f"there is no case {unknown.pop()}")
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        lines = [line for found in pool.map(measure, cases) for line in found]
+    print(tabulate(lines, HEADERS, "github", disable_numparse=True))
+
+
+if __name__ == "__main__":
+    main()
