@@ -8,12 +8,12 @@ It needs the peers: see docs/benchmarks.md. Each case runs in a process of its o
 import argparse
 import importlib
 import os
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tabulate import tabulate
-from timing import Row
 
 CASES = sorted(path.stem for path in Path(__file__).with_name("cases").glob("*.py"))
 HEADERS = ["Work", "mmjax", "Against", "Its time", "Ratio", "Target", "Peak GB"]
@@ -22,10 +22,13 @@ HEADERS = ["Work", "mmjax", "Against", "Its time", "Ratio", "Target", "Peak GB"]
 def measure(case: str) -> list[list[str]]:
     # JAX and PyTorch share the GPU.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    lines = []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["MMJAX_CACHE"] = f"{scratch}/cache"
-        rows: list[Row] = list(importlib.import_module(f"cases.{case}").rows(Path(scratch)))
-    return [row.cells() for row in rows]
+        for row in importlib.import_module(f"cases.{case}").rows(Path(scratch)):
+            print(*row.cells(), sep=" | ", file=sys.stderr)
+            lines.append(row.cells())
+    return lines
 
 
 def main() -> None:

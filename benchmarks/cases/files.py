@@ -10,7 +10,6 @@ import pyarrow.csv
 import torch
 from PIL import Image, ImageOps
 from timing import Row, timed
-from torchvision.datasets import ImageFolder
 
 import mmjax
 from mmjax.storage.checkpoints import open_checkpoints
@@ -24,15 +23,16 @@ def rows(scratch: Path) -> Iterator[Row]:
             picture = Image.fromarray(random.integers(0, 256, (32, 32, 3), np.uint8))
             picture.resize((side, side)).save(folder / f"{n}.{suffix}")
 
-        def resized(picture: Image.Image) -> np.ndarray:
+        def resized(path: Path) -> np.ndarray:
+            picture = Image.open(path).convert("RGB")
             return np.asarray(ImageOps.fit(picture, (32, 32), Image.Resampling.LANCZOS))
 
         ours, theirs = timed(
             lambda root=folder.parent: mmjax.load_data(root, image_size=32),
-            lambda root=folder.parent: np.stack([x for x, _ in ImageFolder(root, resized)]),
+            lambda folder=folder: np.stack(list(map(resized, sorted(folder.iterdir())))),
             repeats=1,
         )
-        yield Row(f"{number:,} {suffix} files of side {side:,}", ours, "torchvision", theirs)
+        yield Row(f"{number:,} {suffix} files of side {side:,}", ours, "A bare Pillow loop", theirs)
 
     np.savetxt(table := scratch / "x.csv", random.normal(size=(200_000, 20)), "%.6g", ",")
     ours, theirs = timed(lambda: mmjax.load_data(table), lambda: pyarrow.csv.read_csv(table))
@@ -46,5 +46,6 @@ def rows(scratch: Path) -> Iterator[Row]:
             lambda: checkpoints.save(next(steps), state),
             lambda: torch.save(tensors, scratch / "state.pt"),
             repeats=1,
+            warm=False,
         )
-    yield Row("A checkpoint of 300 MB", ours, "torch.save, which doesn't sync", theirs)
+    yield Row("Training's wait for a checkpoint of 300 MB", ours, "torch.save", theirs)

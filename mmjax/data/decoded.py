@@ -8,8 +8,8 @@ from filelock import FileLock
 
 from mmjax.data.dataset import Dataset
 from mmjax.data.mapped import joined, map_rows, write_rows
-from mmjax.storage.cache import cache_folder
 from mmjax.storage.files import name_for
+from mmjax.storage.paths import cache_folder
 
 _SLOW_BYTES = 256 * 2**20
 

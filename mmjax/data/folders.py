@@ -21,6 +21,8 @@ _HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 # The first of these that lies beside "train" is the test split.
 _HELD_OUT = ("test", "val", "valid", "validation")
 _DECODED_AT_ONCE = 32
+# Bytes. A smaller file's time goes to Python, which runs one thread at a time.
+_WORTH_A_THREAD = 30_000
 
 
 def read_image_folder(folder: Path, reading: Reading) -> Source:
@@ -51,6 +53,9 @@ def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
         return file, as_rgb(file, read_picture(file), reading)
 
     def named() -> Iterator[tuple[Path, RGB]]:
+        if files[0].stat().st_size < _WORTH_A_THREAD:
+            yield from map(read, files)
+            return
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as decoders:
             for start in range(0, len(files), _DECODED_AT_ONCE):
                 yield from decoders.map(read, files[start : start + _DECODED_AT_ONCE])

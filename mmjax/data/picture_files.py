@@ -24,7 +24,7 @@ SUFFIXES: tuple[str, ...] = (
 )
 SUFFIXES += (".tif", ".tiff", ".bmp", ".jp2", ".pbm", ".pgm", ".pnm", ".ppm")
 # Pillow goes by content, and would hand an EPS file under any name to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "HEIF")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "HEIF")
 _SIDEWAYS = (5, 6, 7, 8)
 
 register_heif_opener()

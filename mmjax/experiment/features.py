@@ -19,7 +19,7 @@ from mmjax.fitting.bulk import even_batch_size, map_batches
 from mmjax.fitting.labeller import labeller
 from mmjax.metrics.statistics import MOST_KEPT
 from mmjax.pretrained.extractors import FID_SHA256, Extractor, dinov2, inception
-from mmjax.storage.cache import cache_folder
+from mmjax.storage.paths import cache_folder
 
 Rows: TypeAlias = Float[np.ndarray, "batch features"]
 

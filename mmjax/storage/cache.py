@@ -1,6 +1,5 @@
 """The user's cache folder: downloads, and arrays that are slow to compute."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,8 @@ import pooch
 from mmjax.errors import UserError
 from mmjax.processes import by_leader
 from mmjax.storage.files import locked, name_for
+from mmjax.storage.paths import cache_folder
 from mmjax.storage.tensors import Tensors, read_tensors, write_tensors
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("MMJAX_CACHE") or pooch.os_cache("mmjax")).expanduser()
 
 
 def cached(kind: str, inputs: dict[str, Any], compute: Callable[[], Tensors]) -> Tensors:

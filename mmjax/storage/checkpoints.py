@@ -27,11 +27,10 @@ class Checkpoints:
         return self._manager.latest_step() or 0
 
     def save(self, step: int, parts: dict[str, PyTree]) -> None:
+        """Starts to write, and returns once the arrays have been copied."""
         items = {name: ocp.args.StandardSave(part) for name, part in parts.items()}
-        try:
+        with _writing(self._manager):
             self._manager.save(step, args=ocp.args.Composite(**items))
-        except (OSError, ValueError) as error:
-            raise cannot_write(self._manager.directory / str(step), error) from error
 
     def restore(self, like: dict[str, PyTree], sharding: Sharding) -> dict[str, PyTree]:
         """Reads the parts named in `like` onto any devices, whichever wrote them."""
@@ -58,8 +57,18 @@ def open_checkpoints(directory: Path, *, read_only: bool = False) -> Iterator[Ch
     if not read_only:
         half_written = f"*{ocp.utils.TMP_DIR_SUFFIX}*"
         by_leader(lambda: list(map(remove_tree, directory.glob(half_written))))
-    options = ocp.CheckpointManagerOptions(
-        max_to_keep=2, create=False, enable_async_checkpointing=False
-    )
-    with ocp.CheckpointManager(directory.resolve(), options=options) as manager:
+    options = ocp.CheckpointManagerOptions(max_to_keep=2, create=False)
+    manager = ocp.CheckpointManager(directory.resolve(), options=options)
+    try:
         yield Checkpoints(manager)
+    finally:
+        with _writing(manager):
+            manager.close()
+
+
+@contextmanager
+def _writing(manager: ocp.CheckpointManager) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise cannot_write(manager.directory, error) from error

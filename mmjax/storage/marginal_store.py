@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from mmjax.storage.paths import in_bucket
 
 _CHUNK_BYTES = 64 * 2**20
 _CHUNK_PATHS = 1024
-_CACHE_BYTES = 256 * 2**20
+# For the chunks' indices. A store that is no larger is read into memory whole.
+_CACHE_BYTES = 128 * 2**20
 _PROGRESS = "progress.json"
 
 
@@ -54,31 +56,37 @@ class MarginalStore:
             ),
         )
         self._write(lambda: ts.open(spec, open=True, create=True))
+        self._writer = ts.open(spec, open=True).result()
+        # Only reads are cached, or a large store would fill the cache as it is written.
         cache = ts.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
         self._array = ts.open(spec, open=True, context=cache).result()
-        # Writing past the cache, which would fill with states that are read much later or never.
-        self._uncached = ts.open(spec, open=True).result()
 
     @property
     def filled(self) -> int:
         return filled_paths(self.directory)
 
     def append(self, states: Float[np.ndarray, "times paths *shape"]) -> None:
+        vars(self).pop("_whole", None)
         start = self.filled
         stop = start + states.shape[1]
-        self._write(lambda: self._uncached[:, start:stop].write(states))
+        self._write(lambda: self._writer[:, start:stop].write(states))
         write_record(self.directory / _PROGRESS, {"filled": stop})
 
     def read(
         self, times: Int[np.ndarray, " batch"], paths: Int[np.ndarray, " batch"]
     ) -> Float[np.ndarray, "batch *shape"]:
         """Returns the state of each path at the matching time index."""
-        states = self._array[times, paths].read().result()
+        small = 4 * self._array.size <= _CACHE_BYTES
+        states = self._whole[times, paths] if small else self._array[times, paths].read().result()
         if np.isnan(states).any():
             raise UserError(
                 f"Marginals are missing from {self.directory}. Delete it, and run again."
             )
         return states
+
+    @cached_property
+    def _whole(self) -> Float[np.ndarray, "times paths *shape"]:
+        return self._array.read().result()
 
     def _write(self, begin: Callable[[], Any]) -> None:
         def write() -> None:

@@ -1,11 +1,14 @@
 """Places to keep things: local paths, and addresses in a bucket."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
+
+import platformdirs
 
 
 def as_path(place: str | Path) -> Path:
@@ -18,6 +21,10 @@ def as_path(place: str | Path) -> Path:
     from etils import epath
 
     return cast(Path, epath.Path(place))
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("MMJAX_CACHE") or platformdirs.user_cache_dir("mmjax")).expanduser()
 
 
 def in_bucket(place: str | Path) -> bool:

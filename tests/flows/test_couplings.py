@@ -6,6 +6,7 @@ import ot
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import linear_sum_assignment
 
 from mmjax.flows.couplings import COUPLINGS, couple, exact, sinkhorn
 from mmjax.flows.loss import flow_matching_loss
@@ -91,3 +92,17 @@ def test_the_true_velocity_has_the_closed_form_loss():
     )
     # Var(x1 - x0 | x_t) = STD² / ((1 - t)² + t²·STD²), whose integral is STD·π/2.
     assert loss == pytest.approx(STD * np.pi / 2, rel=0.02)
+
+
+@given(
+    st.integers(101, 160), st.integers(1, 5), st.sampled_from([0, 1e-12, 1, 1e12]), st.booleans()
+)
+def test_a_large_batch_has_the_least_cost_at_any_scale_and_with_outliers(count, size, scale, wild):
+    random = np.random.default_rng(count)
+    noise = random.standard_normal((count, size), np.float32)
+    data = np.float32(scale * (random.standard_cauchy if wild else random.random)((count, size)))
+    costs = -data.astype(float) @ noise.T
+    partners = exact(random, noise, data)
+    assert sorted(partners) == list(range(count))
+    least = costs[linear_sum_assignment(costs)].sum()
+    assert costs[range(count), partners].sum() == pytest.approx(least, rel=1e-5)
