@@ -85,11 +85,11 @@ def _with_others(flags: argparse.Namespace, cluster: list[Any]) -> None:
 def _run(flags: argparse.Namespace) -> None:
     if not (flags.config or flags.workdir):
         raise UserError("Give --config, such as --config=digits, or the --workdir of a run.")
-    config = load_config(flags.config) if flags.config else stored_config(flags.workdir)
+    workdir = as_path(flags.workdir or Path("runs", config_name(flags.config)))
+    config = load_config(flags.config) if flags.config else stored_config(workdir)
     for name, text in vars(flags).items():
         if name.startswith("config."):
             override(config, name.removeprefix("config."), text)
-    workdir = flags.workdir or Path("runs", config_name(flags.config))
     print(as_text(mmjax.run(config, workdir)))
     print(f"Report: {workdir / REPORT}")
 
@@ -129,16 +129,14 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
         "--config",
         help="a config file or a packaged name, with :smoke to shrink it (default: the workdir's)",
     )
-    run.add_argument("--workdir", type=as_path, help="default: runs/<config name>")
+    run.add_argument("--workdir", help="default: runs/<config name>")
     for flag in sorted(config_flags):
         run.add_argument(flag, dest=flag.removeprefix("--"), help=argparse.SUPPRESS)
 
     generate = commands.add_parser("generate", help="draw samples from a finished run")
     generate.set_defaults(command=_generate)
-    generate.add_argument("--workdir", type=as_path, required=True)
-    generate.add_argument(
-        "--out", type=as_path, required=True, help=".npz, .csv, or a folder for PNGs"
-    )
+    generate.add_argument("--workdir", required=True)
+    generate.add_argument("--out", required=True, help=".npz, .csv, or a folder for PNGs")
     generate.add_argument("--count", type=int, help="default: 1000, or all of --images")
     generate.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     generate.add_argument("--row", help="a name in results.json (default: the one the run chose)")
@@ -151,8 +149,8 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     invert = commands.add_parser("invert", help="find examples' noise and their likelihood")
     invert.set_defaults(command=_invert)
     invert.add_argument("data", help="a data source")
-    invert.add_argument("--workdir", type=as_path, required=True)
-    invert.add_argument("--out", type=as_path, required=True, help="a .npz file")
+    invert.add_argument("--workdir", required=True)
+    invert.add_argument("--out", required=True, help="a .npz file")
     invert.add_argument("--split", help="its train, validation or test split (default: all)")
     invert.add_argument("--solver", default="dopri5", help="default: %(default)s")
     invert.add_argument(

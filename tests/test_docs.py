@@ -33,6 +33,25 @@ def test_the_sliced_flow_examples_run(tmp_path, monkeypatch):
     np.testing.assert_array_equal(names["x"], names["flow"].sample(names["key"], 64))
 
 
+def test_the_data_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(*python_examples("docs/data.md"), names)
+    assert names["examples"].tolist() == [[1.5, 1200], [0.25, 30]]
+    assert names["labels"].tolist() == ["B", "T"]
+
+
+def test_the_api_page_has_every_public_name_and_no_link_is_broken():
+    assert set(mmjax.__all__) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text()))
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([\w./]*)#?([\w-]*)\)", page.read_text()):
+            assert (target := page.parent / (file or page.name)).exists(), (page, file)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in anchors, (page, file, anchor)
+
+
 def test_the_example_config_loads(tmp_path):
     (tmp_path / "mine.py").write_text(*python_examples("docs/configuration.md"))
     assert mmjax.load_config(tmp_path / "mine.py").flow.train_steps == 20_000

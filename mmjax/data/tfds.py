@@ -68,7 +68,7 @@ def _prepared(name: str) -> Any:
         except ImportError as error:
             raise UserError(
                 f"preparing it needs {error.name or 'TensorFlow'}. Install mmjax's tfds extra, "
-                "with pip install '.[tfds]' in its checkout."
+                "with pip install 'mmjax[tfds]'."
             ) from error
         except Exception as error:  # Each data set's own code runs here.
             raise UserError(f"preparing it gave {error!r:.300}.") from error

@@ -79,7 +79,7 @@ def _read_with_torch(path: Path) -> Tensors:
     except ImportError:
         raise UserError(
             f"converting {path.name} takes PyTorch, once. "
-            "Install mmjax's torch extra, with pip install '.[torch]' in its checkout."
+            "Install mmjax's torch extra, with pip install 'mmjax[torch]'."
         ) from None
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)

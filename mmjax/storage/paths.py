@@ -5,10 +5,13 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
 
 import platformdirs
+
+from mmjax.errors import UserError
 
 
 def as_path(place: str | Path) -> Path:
@@ -16,8 +19,12 @@ def as_path(place: str | Path) -> Path:
 
     A local one doesn't, since that type neither follows links nor escapes a glob's folder.
     """
-    if not in_bucket(place):
+    if "://" not in str(place):
         return Path(place).expanduser()
+    if not in_bucket(place):
+        raise UserError(f"{place} is neither a local path nor a gs:// address.")
+    if not find_spec("gcsfs"):
+        raise UserError("A bucket needs mmjax's gcs extra: pip install 'mmjax[gcs]'.")
     from etils import epath
 
     return cast(Path, epath.Path(place))
@@ -28,7 +35,7 @@ def cache_folder() -> Path:
 
 
 def in_bucket(place: str | Path) -> bool:
-    return str(place).startswith(("gs://", "s3://"))
+    return str(place).startswith("gs://")
 
 
 def modified(path: Path) -> float:

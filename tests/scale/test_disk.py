@@ -59,6 +59,10 @@ class Bucket(MemoryFileSystem):
 def test_stages_samples_and_sliced_flows_are_kept_in_a_bucket(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("etils.epath.gpath._is_tf_installed", lambda: False)
+    monkeypatch.setattr("mmjax.storage.paths.find_spec", lambda name: None)
+    with pytest.raises(mmjax.UserError, match="gcs extra"):
+        as_path("gs://bucket/run")
+    monkeypatch.setattr("mmjax.storage.paths.find_spec", lambda name: True)
     monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: Bucket())
     x, key = np.random.default_rng(0).normal(size=(50, 2)).astype(np.float32), jax.random.key(0)
     with claim(workdir := as_path("gs://bucket/run")):
