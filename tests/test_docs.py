@@ -45,7 +45,8 @@ def test_the_api_page_has_every_public_name_and_no_link_is_broken():
     assert set(mmjax.__all__) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text()))
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([\w./]*)#?([\w-]*)\)", page.read_text()):
-            assert (target := page.parent / (file or page.name)).exists(), (page, file)
+            target = page.parent / (file or page.name)
+            assert target.exists(), (page, file)
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
                 anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]

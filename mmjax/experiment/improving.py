@@ -16,6 +16,7 @@ from mmjax.fitting.improve.corrections import correctors
 from mmjax.fitting.improve.improved import load_improved
 from mmjax.fitting.improve.search import improve
 from mmjax.flows.integrate import Grid, time_grid
+from mmjax.metrics.components import leave_detail
 from mmjax.storage.tensors import digest
 
 _SAMPLER = "sampler.safetensors"
@@ -39,7 +40,9 @@ def improve_flow(run: Context, flow: Trained) -> Improvement:
         "features": run.tuning_features.protocol,
     }
     labels = run.classes and digest({"": run.classes.numbers(validation)})
-    folder = stage(run.workdir, "improve", inputs | in_use(labels=labels))
+    own_features = run.tuning_features.protocol["features"] == PIXELS
+    detail = own_features and leave_detail(run.units.shape)
+    folder = stage(run.workdir, "improve", inputs | in_use(labels=labels, detail=detail))
 
     def examples(part: Subset, flip: bool = False) -> tuple[np.ndarray, np.ndarray | None]:
         part = part.at_most(section.count)
@@ -58,7 +61,7 @@ def improve_flow(run: Context, flow: Trained) -> Improvement:
             key=jax.random.key(run.seed("improve")),
             cond=cond,
             source=examples(run.source.train, run.config.data.flip)[0] if run.source else None,
-            features=None if run.tuning_features.protocol["features"] == PIXELS else features,
+            features=None if own_features else features,
             validation=held if run.classes else held[0],
             workdir=folder,
             batch_size=run.config.batch_size,

@@ -1,5 +1,6 @@
 """Features for examples of any kind, from nothing but the data."""
 
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -22,10 +23,15 @@ def leading_axes(rows: Rows, count: int) -> Float[np.ndarray, "size axes"]:
     return randomized_svd(rows - rows.mean(axis=0), count, random_state=0)[2].T
 
 
+def leave_detail(shape: tuple[int, ...]) -> bool:
+    """Whether the principal components miss any of an example of this `shape`."""
+    return math.prod(shape) > _FEATURES
+
+
 def fit_features(data: Float[np.ndarray, "count *shape"]) -> Callable[[np.ndarray], Rows]:
     """Returns the map to the principal components, and to the fine detail if they leave any."""
     components = fit_components(data)
-    if data[0].size <= _FEATURES:
+    if not leave_detail(data.shape[1:]):
         return components
     detail, scale = fit_detail(data), np.sqrt(_DETAIL_SHARE * components(data).var(axis=0).sum())
     return lambda x: np.hstack([components(x), scale * detail(x)])
