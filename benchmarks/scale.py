@@ -74,7 +74,7 @@ def main() -> None:
             section.net.remat = section.net.remat if flags.remat is None else flags.remat
             trainer = build_trainer(section, build_net(section), image.shape, loss, seed=0)
             table.append([name, network, *estimate(trainer, example)])
-    headers = ["Config", "Network", "Weights (M)", "At once", "GB a device", "Accelerator hours"]
+    headers = ["Config", "Network", "Weights (M)", "At once", "GB a device", "Training hours"]
     print(tabulate(table, headers, "github", floatfmt=".1f"))
 
 

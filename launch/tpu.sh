@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Runs mmjax on every host of a Cloud TPU, where it must be installed with its tpu and gcs extras:
 #   launch/tpu.sh my-tpu us-central2-b --config=cifar_score --workdir=gs://my-bucket/cifar
-# The run goes on if the connection drops, and logs to mmjax.log on each host.
+# The run goes on if the connection drops, and logs to mmjax.log on each host. To stop it, send
+# SIGTERM to its Python process on any one host.
 set -euo pipefail
 
 usage="Give the TPU's name and zone, then the arguments of mmjax."

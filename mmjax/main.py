@@ -31,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = _parser(keys).parse_args(arguments)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("mmjax").setLevel(logging.INFO)
+    # orbax logs a traceback for each failure that it also raises.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     cluster = [vars(flags).pop(name) for name in ("coordinator", "processes", "process_id")]
     if not (vars(flags).pop("distributed") or any(value is not None for value in cluster)):
         # Not with several processes, whose hosts' caches would differ.

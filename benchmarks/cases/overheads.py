@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -48,12 +49,11 @@ def sampler_row(name: str, net: MLP | UNet, x: np.ndarray) -> Row:
     classifier = Partial(classifier_displacement, logits)
     corrections = [mmjax.Correction(2, score, 1.0), mmjax.Correction(4, classifier, 1.0)]
     call, x = jax.jit(lambda field, x: field(0.5, x)), jax.device_put(x)
-    ours, *calls = timed(
+    ours, alone = timed(
         partial(mmjax.sample, flow, x, steps=4, solver="midpoint", corrections=corrections),
-        *(partial(call, field, x) for field in (flow, score, classifier)),
+        lambda: [call(field, x).block_until_ready() for field in [flow] * 8 + [score, classifier]],
         repeats=5,
     )
-    alone = calls[0]._replace(seconds=np.dot([8, 1, 1], [each.seconds for each in calls]))
     work = f"{name}, midpoint x 4 + score + classifier"
     return Row(work, ours, "Its calls, each alone", alone, WITHIN_5_PERCENT)
 
@@ -103,14 +103,15 @@ def bare_step(trainer: Trainer, batches: Batches) -> Timing:
 
 def step_in_loop(trainer: Trainer, batches: Batches, folder: Path) -> Timing:
     """The best of the two last thirds, which have neither the start nor the checkpoint."""
-    asked, third = [], trainer.recipe.train_steps // 3
+    taken, third, step = [], trainer.recipe.train_steps // 3, Trainer.step
 
-    def noting(start: int, stop: int) -> tuple:
-        asked.append(time.perf_counter())
-        return batches(start, stop)
+    def noting(*arguments: object) -> object:
+        taken.append(time.perf_counter())
+        return step(*arguments)
 
-    train(trainer, noting, directory=folder, name="loop")
-    return Timing(min(-np.diff(asked[::-third][:3])), peak_gigabytes()).per(third)
+    with mock.patch.object(Trainer, "step", noting):
+        train(trainer, batches, directory=folder, name="loop")
+    return Timing(min(-np.diff(taken[::-third][:3])), peak_gigabytes()).per(third)
 
 
 def arithmetic(trainer: Trainer, batches: Batches) -> int:

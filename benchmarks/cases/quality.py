@@ -4,6 +4,7 @@ The quality is the FD of its dopri5 samples, within 2%, in features that improve
 side's cheapest sampler that reaches it is found on the validation split, and timed on other noise.
 """
 
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 import torch
 from sides import DEVICE, take, their_solve, their_training, to_torch
-from timing import Row, timed
+from timing import Row, Timing, peak_gigabytes, timed
 from torchcfm.models.unet.unet import UNetModelWrapper
 
 import mmjax
@@ -44,27 +45,21 @@ def rows(scratch: Path) -> Iterator[Row]:
 
     goal = 1.02 * fd(theirs("dopri5", 1, tuning))
     counts = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-    steps = next((n for n in counts if fd(theirs("euler", n, tuning)) <= goal), 100)
+    steps = next((n for n in counts if fd(theirs("euler", n, tuning)) <= goal), None)
     options = {"key": jax.random.key(0), "validation": units.encode(validation[:]), "count": 5_000}
     for budget in counts:
-        found = []
-        (fitting,) = timed(
-            lambda: found.append(mmjax.improve(velocity, data, budget=budget, **options)),  # noqa: B023
-            repeats=1,
-            warm=False,
-        )
-        if fd(found[0].from_noise(tuning)) <= goal:
+        started = time.perf_counter()
+        sampler = mmjax.improve(velocity, data, budget=budget, **options)
+        fitting = Timing(time.perf_counter() - started, peak_gigabytes())
+        if fd(sampler.from_noise(tuning)) <= goal:
             break
-    yield Row(f"Digits UNet, improve at a budget of {budget}", fitting)
+    else:
+        raise RuntimeError("improve didn't reach the quality of dopri5.")
+    yield Row(f"Digits UNet, fitting improve at a budget of {budget}", fitting)
 
-    peers = {
-        "dopri5": partial(theirs, "dopri5", 1),
-        f"euler x {steps}": partial(theirs, "euler", steps),
-    }
-    ours = partial(found[0].from_noise, fresh)
-    work = f"Digits UNet, {COUNT:,} samples of test FD {fd(ours(), test):.3g}"
-    for name, solve in peers.items():
-        kept = []
-        (theirs_took,) = timed(lambda: kept.append(solve(fresh)), repeats=1, warm=False)  # noqa: B023
-        against = f"torchcfm, {name}, FD {fd(kept[0], test):.3g}"
-        yield Row(work, *timed(ours), against, theirs_took, 3)
+    peers = {"dopri5": partial(theirs, "dopri5", 1, fresh)}
+    peers |= {f"euler x {steps}": partial(theirs, "euler", steps, fresh)} if steps else {}
+    ours, *others = timed(partial(sampler.from_noise, fresh), *peers.values(), repeats=1)
+    work = f"Digits UNet, {COUNT:,} samples of test FD {fd(sampler.from_noise(fresh), test):.3g}"
+    for (name, solve), timing in zip(peers.items(), others, strict=True):
+        yield Row(work, ours, f"torchcfm, {name}, FD {fd(solve(), test):.3g}", timing, 3)

@@ -18,6 +18,7 @@ from mmjax.nets.unet import UNet
 from mmjax.sampling.cost import operations
 
 BATCH, STEPS, TARGET = (128, 10, 2) if ON_GPU else (16, 1, 1.3)
+NAME = "CIFAR-10 UNet" + " in mixed precision" * ON_GPU
 
 
 class InBfloat16(torch.nn.Module):
@@ -45,7 +46,7 @@ def rows(scratch: Path) -> Iterator[Row]:
     solves = (partial(their_solve, m, to_torch(x), "euler", STEPS) for m in peers.values())
     ours, *theirs = (timing.per(BATCH * STEPS) for timing in timed(sample, *solves))
     for name, timing, target in zip(peers, theirs, (TARGET, None), strict=True):
-        yield Row(f"CIFAR-10 UNet, an image in a batch of {BATCH}", ours, name, timing, target)
+        yield Row(f"{NAME}, an image in a batch of {BATCH}", ours, name, timing, target)
     # A CPU without bfloat16 would take minutes for the whole batch.
     few = to_torch(x if ON_GPU else x[:2])
     (timing,) = timed(partial(their_solve, InBfloat16(last), few, "euler", STEPS), repeats=1)
@@ -66,4 +67,4 @@ def rows(scratch: Path) -> Iterator[Row]:
     loops += [their_training(model, x, BATCH, clip_and_average=True) for model in peers.values()]
     ours, *theirs = (each.per(STEPS) for each in timed(*(take(s, STEPS) for s in loops), repeats=2))
     for name, timing, target in zip(peers, theirs, (TARGET, None, 1), strict=False):
-        yield Row(f"CIFAR-10 UNet, a training step of {BATCH}", ours, name, timing, target)
+        yield Row(f"{NAME}, a training step of {BATCH}", ours, name, timing, target)

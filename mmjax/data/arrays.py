@@ -11,11 +11,13 @@ import numpy as np
 from mmjax.data.dataset import Dataset, Examples, Source, Subset
 from mmjax.data.mapped import IN_MEMORY_BYTES, check_expansion, joined
 from mmjax.data.reading import Reading
-from mmjax.errors import UserError
+from mmjax.errors import UserError, look_up
 
 _CHANNELS = (1, 3)
 _EXAMPLE_KEYS = ("samples", "images", "examples", "x_train", "x", "data")
 _LABEL_KEYS = ("labels", "y_train", "y")
+# The least number that float32 rounds to infinity.
+_OVERFLOW = 2.0**128 - 2.0**103
 _AS_IT_SEEMS = Reading()
 
 
@@ -39,9 +41,23 @@ def read_npz(path: Path, reading: Reading) -> Source:
 
     def read(examples: str, labels: str | None) -> Dataset:
         classes = np.array(read_member(path, saved_as[labels])) if labels in saved_as else None
-        return as_dataset(read_member(path, saved_as[examples]), classes, reading)
+        array = read_member(path, saved_as[examples])
+        # Images that `generate` wrote need none of the settings that their data did.
+        generated = examples == "samples" and array.dtype == np.uint8 and array.ndim == 4
+        as_saved = generated and array.shape[3] in _CHANNELS
+        return as_dataset(array, classes, Reading(channels="last") if as_saved else reading)
 
-    return Source(read(keys[0], labels), read("x_test", "y_test") if "x_test" in saved_as else None)
+    source = Source(
+        read(keys[0], labels), read("x_test", "y_test") if "x_test" in saved_as else None
+    )
+    if keys != ["samples"] or "columns" not in saved_as:
+        return source
+    names, wanted = read_member(path, saved_as["columns"]).tolist(), list(reading.columns)
+    if not any(wanted) or wanted == names:
+        return source._replace(columns=tuple(names))
+    places = [look_up({name: n for n, name in enumerate(names)}, name, "column") for name in wanted]
+    rows = _converted(source.train.examples, lambda batch: batch[:, places])
+    return Source(source.train._replace(examples=rows), columns=tuple(wanted))
 
 
 def read_member(path: Path, key: str) -> np.ndarray:
@@ -79,7 +95,7 @@ def as_dataset(
     if array.ndim > 2:
         return Dataset(_images(_channels_last(array, reading.channels), reading), labels)
     rows = array.reshape(len(array), -1)
-    if np.abs(_finite_range(rows)).max() > np.finfo(np.float32).max:
+    if np.abs(_finite_range(rows)).max() >= _OVERFLOW:
         raise UserError("it holds values too large for float32. Change their units.")
     if rows.dtype != np.float32:
         rows = _converted(rows, lambda batch: batch.astype(np.float32))

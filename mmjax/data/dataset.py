@@ -25,20 +25,25 @@ class Dataset(NamedTuple):
 
 
 class Source(NamedTuple):
-    """What a reader finds: the data, its makers' test split, and the names of its columns."""
+    """What a reader finds: the data, its makers' test split, and names for columns and labels."""
 
     train: Dataset
     test: Dataset | None = None
     columns: tuple[str, ...] = ()
+    label_names: tuple[str, ...] = ()
 
     @classmethod
     def cut(cls, whole: Dataset, training: int) -> "Source":
-        """Takes any examples after the first `training` as the test split."""
-        train, test = (
-            Dataset(whole.examples[part], None if whole.labels is None else whole.labels[part])
-            for part in (slice(training), slice(training, None))
-        )
-        return cls(train, test if len(test.examples) else None)
+        """Takes any examples after the first `training` as the test split. It may lack labels."""
+
+        def part(rows: slice) -> Dataset:
+            labels = None if whole.labels is None else whole.labels[rows]
+            return Dataset(
+                whole.examples[rows], None if labels is None or not len(labels) else labels
+            )
+
+        tested = len(whole.examples) > training
+        return cls(part(slice(training)), part(slice(training, None)) if tested else None)
 
 
 @dataclass(frozen=True)

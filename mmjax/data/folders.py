@@ -1,5 +1,6 @@
 """Folders of images. Subfolders are classes, unless those at the top are named as splits."""
 
+import logging
 import os
 import re
 import unicodedata
@@ -12,17 +13,23 @@ from jaxtyping import Bool
 
 from mmjax.data.dataset import Dataset, Source, Subset
 from mmjax.data.decoded import decoded
-from mmjax.data.picture_files import SUFFIXES, opened, read_picture, upright_size
+from mmjax.data.picture_files import SUFFIXES, read_picture, upright_size
 from mmjax.data.pictures import RGB, as_rgb, grey_if_all_are, is_deep, of_one_size
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
 _HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 # The first of these that lies beside "train" is the test split.
-_HELD_OUT = ("test", "val", "valid", "validation")
+_HELD_OUT = ("test", "val", "valid", "validation", "eval")
+_SPLIT = re.compile(
+    rf"(?P<before>.*[ _-])?(?P<split>train|{'|'.join(_HELD_OUT)})(ing)?(?P<after>[ _-].*|set)?"
+)
+_UNREAD = (".arw", ".cr2", ".cr3", ".dcm", ".dng", ".jxl", ".nef", ".psd", ".raf")
 _DECODED_AT_ONCE = 32
 # Bytes. A smaller file's time goes to Python, which runs one thread at a time.
 _WORTH_A_THREAD = 30_000
+
+_log = logging.getLogger(__name__)
 
 
 def read_image_folder(folder: Path, reading: Reading) -> Source:
@@ -33,14 +40,21 @@ def read_image_folder(folder: Path, reading: Reading) -> Source:
     # An archive is often unpacked into a folder of its own name.
     while len({name[0] for name in names}) == 1 and min(map(len, names)) > 2:
         names = [name[1:] for name in names]
-    is_test = _test_mask(names)
-    folders = [name[is_test is not None : -1] for name in names]
-    labels = np.unique([f[0] for f in folders], return_inverse=True)[1] if all(folders) else None
-    is_test = np.zeros(len(paths), bool) if is_test is None else is_test
-    order = np.argsort(is_test, kind="stable")
+    if (is_test := _test_mask(names)) is None:
+        is_test = np.zeros(len(paths), bool)
+    else:
+        names = [name[2:] if name[0] == name[1] else name[1:] for name in names]
+    order, training = np.argsort(is_test, kind="stable"), int(np.sum(~is_test))
     images = _read_images([folder / paths[n] for n in order], reading)
-    whole = Dataset(images, None if labels is None else labels[order])
-    return Source.cut(whole, int(np.sum(~is_test)))
+    classes = [names[n][0] if len(names[n]) > 1 else "" for n in order]
+    if any(classes[:training]) and not all(classes[:training]):
+        _log.warning(
+            "%s is in no subfolder, so no image gets a class.", paths[order[classes.index("")]]
+        )
+    known, labels = np.unique(classes if all(classes) else classes[:training], return_inverse=True)
+    if not all(known):
+        return Source.cut(Dataset(images), training)
+    return Source.cut(Dataset(images, labels), training)._replace(label_names=tuple(known.tolist()))
 
 
 def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
@@ -64,20 +78,22 @@ def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
         yield from (Dataset(image[None]) for image in of_one_size(named(), len(files)))
 
     images = grey_if_all_are(decoded(files, reading, parts()).examples)
-    with opened(files[0]) as picture:
-        unscaled = is_deep(picture) and not reading.pixel_range
-    if unscaled and all(batch.max() <= 16 for batch in Subset.whole(Dataset(images)).batches()):
+    dark = all(batch.max() <= 16 for batch in Subset.whole(Dataset(images)).batches())
+    if dark and not reading.pixel_range and is_deep(read_picture(files[0])):
         raise UserError(
             "its 16-bit pictures use 12 bits or fewer, and would be nearly black. "
-            "Set data.pixel_range to the values of black and white, such as 0,4095."
+            "Set data.pixel_range to the values of black and white, such as 0,4095, for grey ones."
         )
     return images
 
 
 def _test_mask(names: list[tuple[str, ...]]) -> Bool[np.ndarray, " count"] | None:
     """Marks the test images, or returns None if the top folders are not splits."""
-    # Downsampled ImageNet's are train_64x64 and valid_64x64.
-    tops = [re.sub(r"_\d+x\d+$", "", name[0].lower()) for name in names]
+    tops = [name[0].lower() for name in names]
+    # Such as Training and Testing, seg_train and seg_test, or train_64x64 and valid_64x64.
+    found = {top: _SPLIT.fullmatch(top) for top in set(tops)}
+    if len({match and (match["before"], match["after"]) for match in found.values()}) == 1:
+        tops = [match["split"] if (match := found[top]) else top for top in tops]
     held_out = [name for name in _HELD_OUT if name in tops]
     others = sorted(set(tops) - {"train", *held_out})
     # "train" may also be one class among others.
@@ -102,8 +118,10 @@ def _image_paths(folder: Path) -> list[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith(_HIDDEN))
         inner = Path(parent).relative_to(folder)
         names = (name for name in files if not name.startswith(_HIDDEN))
-        paths += [inner / name for name in names if name.lower().endswith(SUFFIXES)]
-    return sorted(paths, key=_name)
+        paths += [inner / name for name in names if name.lower().endswith(SUFFIXES + _UNREAD)]
+    if unread := [path for path in paths if path.suffix.lower() in _UNREAD]:
+        _log.warning("Skipped %d pictures in formats such as that of %s.", len(unread), unread[0])
+    return sorted(set(paths) - set(unread), key=_name)
 
 
 def _name(path: Path) -> tuple[str, ...]:

@@ -28,7 +28,7 @@ class NotANumberError(UserError):
 
 
 def looks_like_a_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"\W*\d([\d\s.,'\u2019]|[eE][-+]?\d)*\W*", cell))
+    return bool(re.fullmatch(r"[^\w#]*\d([\d\s.,'\u2019]|[eE][-+]?\d)*\W*", cell))
 
 
 def as_numbers(

@@ -5,24 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 from pi_heif import register_heif_opener
 from PIL import ExifTags, Image, ImageOps
+from PIL.TiffImagePlugin import TiffImageFile
 
 from mmjax.errors import UserError
 
-SUFFIXES: tuple[str, ...] = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".heic",
-    ".heif",
-    ".avif",
-    ".webp",
-    ".gif",
-)
-SUFFIXES += (".tif", ".tiff", ".bmp", ".jp2", ".pbm", ".pgm", ".pnm", ".ppm")
+_OF_CAMERAS = (".jpg", ".jpeg", ".jpe", ".jfif", ".heic", ".heif", ".hif", ".avif", ".tif", ".tiff")
+SUFFIXES = (*_OF_CAMERAS, ".png", ".webp", ".gif", ".bmp", ".jp2", ".pbm", ".pgm", ".pnm", ".ppm")
 # Pillow goes by content, and would hand an EPS file under any name to Ghostscript.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "HEIF")
 _SIDEWAYS = (5, 6, 7, 8)
@@ -35,7 +26,14 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 def read_picture(path: Path) -> Image.Image:
     with opened(path) as picture:
         upright, size = ImageOps.exif_transpose(picture), picture.size
-        if picture.format == "TIFF" and getattr(picture, "is_animated", False):
+        if not isinstance(picture, TiffImageFile):
+            return upright
+        tags = picture.tag_v2
+        upright.info["bits"] = np.max(tags.get(ExifTags.Base.BitsPerSample, 1))
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0 and picture.mode.startswith("I;"):
+            # Zero is white, which Pillow heeds only up to 8 bits.
+            upright = Image.fromarray(~np.asarray(upright).astype(np.uint16))
+        if picture.is_animated:
             picture.seek(1)
             if picture.size == size:
                 raise UserError(f"{path} has several pages. Save each as a file of its own.")
@@ -59,4 +57,6 @@ def opened(path: Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise UserError(f"{path} is too large. {error} Shrink or remove it.") from None
     except (OSError, EOFError, SyntaxError, ValueError) as error:
-        raise UserError(f"{path} is damaged ({error}). Replace or remove it.") from None
+        raise UserError(
+            f"{path} is damaged, or of a rare kind ({error}). Replace or remove it."
+        ) from None

@@ -1,6 +1,6 @@
 """From pictures of any mode and size to images of one shape."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -17,13 +17,10 @@ RGB: TypeAlias = UInt8[np.ndarray, "height width 3"]
 
 
 def as_rgb(name: object, image: Image.Image, reading: Reading) -> RGB:
-    if image.mode == "F" and not reading.pixel_range:
-        raise UserError(
-            f"{name} has floating-point pixels. Set data.pixel_range to those of black and white."
-        )
-    if is_deep(image):
-        # Pillow would clip these to white rather than scale them.
-        image = Image.fromarray(as_uint8(np.asarray(image), reading.pixel_range or (0, 65_535)))
+    if image.mode.startswith(("I", "F")):
+        image = _as_8_bit(name, np.asarray(image), reading.pixel_range)
+    elif reading.pixel_range and is_deep(image):
+        raise UserError(f"only the top 8 bits of {name} can be read. Save it as 8-bit colour.")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image, size = image.convert("RGB"), reading.image_size
@@ -39,7 +36,19 @@ def as_rgb(name: object, image: Image.Image, reading: Reading) -> RGB:
 
 
 def is_deep(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
+    return image.mode.startswith(("I", "F")) or image.info.get("bits", 8) > 8
+
+
+def _as_8_bit(name: object, grey: np.ndarray, pixel_range: Sequence[float]) -> Image.Image:
+    """Pillow would clip deep values to white rather than scale them."""
+    if not np.isfinite(grey).all():
+        raise UserError(f"{name} has NaN or infinite pixels. Fill them, or remove it.")
+    if not pixel_range and (grey.dtype.kind == "f" or grey.min() < 0 or grey.max() > 65_535):
+        raise UserError(
+            f"{name} has {grey.dtype} pixels from {grey.min():g} to {grey.max():g}. "
+            "Set data.pixel_range to the values of black and white."
+        )
+    return Image.fromarray(as_uint8(grey, pixel_range or (0, 65_535)))
 
 
 def of_one_size(named: Iterable[tuple[object, RGB]], count: int) -> Iterator[RGB]:

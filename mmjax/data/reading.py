@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mmjax.errors import UserError
+from mmjax.errors import UserError, look_up
 
 
 class Reading(NamedTuple):
@@ -19,7 +19,7 @@ class Reading(NamedTuple):
         label_column: Its column of classes.
         header: "yes" or "no": whether a first row of numbers is the columns' names.
         decimal: "point" or "comma": its decimal mark.
-        columns: The names of the only columns to take, in that order, if it has names.
+        columns: Those of another source, to take in that order. They are "" if it has no names.
     """
 
     image_size: int | None = None
@@ -42,6 +42,8 @@ _CHOICES = {
 
 
 def checked_reading(**options: Any) -> Reading:
+    for name in options:
+        look_up(dict.fromkeys(Reading._fields), name, "option")
     reading = Reading(**options)
     for name, choices in _CHOICES.items():
         if (value := getattr(reading, name)) not in ("", *choices):
@@ -50,6 +52,11 @@ def checked_reading(**options: Any) -> Reading:
         raise UserError(f"data.pixel_range must be the values of black and white, not {ends}.")
     ids = reading.id_columns
     return reading._replace(id_columns=(ids,) if isinstance(ids, str | int) else tuple(ids))
+
+
+def columns_like(names: Sequence[str], shape: tuple[int, ...]) -> Sequence[str]:
+    """Returns the `columns` that read a second source as one of these names and this shape."""
+    return names or [""] * (shape[0] if len(shape) == 1 else 0)
 
 
 def reading_options(settings: Mapping[str, Any]) -> dict[str, Any]:

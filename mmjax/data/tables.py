@@ -15,6 +15,7 @@ from mmjax.errors import UserError
 from mmjax.storage.samples import unquoted_name
 
 _LIKE_AN_ID = re.compile(r"(?i:(.*[ _.-])?id|index|row|no\.?|#|unnamed: \d+)|.*[a-z]I[Dd]")
+_A_SUMMARY = re.compile(r"(?i)((grand )?totals?|sum|mean|average|median|s\.?t?d\.?(ev)?):?")
 _ROLES = "Name it in data.id_columns to leave it out, or in data.label_column if it has classes."
 
 
@@ -26,12 +27,12 @@ def read_table(path: Path, reading: Reading) -> Source:
     label, places = _roles(sheet, reading)
     try:
         numbers = as_numbers(
-            [sheet.columns[n] for n in places], reading.decimal, sheet.delimiter != ";"
+            [sheet.columns[n] for n in places], sheet.decimal, sheet.delimiter != ";"
         )
     except NotANumberError as cell:
         raise _not_a_number(sheet, places[cell.column], cell.row) from None
     _refuse_ids(sheet, places, numbers)
-    _refuse_totals(sheet, numbers)
+    _refuse_totals(sheet, places, numbers)
     names = tuple(sheet.names[n] for n in places if sheet.names)
     labels = None if label is None else _labels(sheet, label)
     return Source(as_dataset(numbers, labels), columns=names)
@@ -39,13 +40,16 @@ def read_table(path: Path, reading: Reading) -> Source:
 
 def _roles(sheet: Sheet, reading: Reading) -> tuple[int | None, list[int]]:
     """Returns the place of the labels, and those of the data."""
-    if reading.columns:
-        # Such as a run's own samples, which have no ids or labels.
+    every = list(range(len(sheet.columns)))
+    if any(reading.columns) and sheet.names:
         has_label = str(reading.label_column) in set(sheet.names) - {""}
         label = _place(sheet, reading.label_column) if has_label else None
-        if list(reading.columns) == sheet.names or not sheet.names:
-            return label, list(range(len(sheet.columns)))
+        if list(reading.columns) == sheet.names:
+            return label, every
         return label, [_place(sheet, name, by_number=False) for name in reading.columns]
+    if len(reading.columns) == len(every):
+        # Such as a run's own samples, which have no ids or labels.
+        return None, every
     label = _place(sheet, reading.label_column) if reading.label_column else None
     left_out = {label, *(_place(sheet, name) for name in reading.id_columns)}
     for place, column in enumerate(sheet.columns):
@@ -98,7 +102,12 @@ def _refuse_ids(sheet: Sheet, places: list[int], numbers: np.ndarray) -> None:
             raise UserError(f"{_called(sheet, place)} looks like ids. {_ROLES} If not, rename it.")
 
 
-def _refuse_totals(sheet: Sheet, numbers: np.ndarray) -> None:
+def _refuse_totals(sheet: Sheet, places: list[int], numbers: np.ndarray) -> None:
+    for column in (column for n, column in enumerate(sheet.columns) if n not in places):
+        for row in (0, len(numbers) - 1):
+            named_so = _A_SUMMARY.fullmatch(name := column[row].as_py())
+            if named_so and pc.sum(pc.equal(column, name)).as_py() == 1:
+                raise UserError(f"line {sheet.lines[row]}, {name!r}, is no example. Remove it.")
     others, last = numbers[:-1], numbers[-1]
     beyond = np.abs(last) > np.abs(others).max(axis=0, initial=0)
     if len(others) > 2 and beyond.any() and np.allclose(last, others.sum(axis=0), rtol=1e-3):

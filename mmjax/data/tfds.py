@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from mmjax.data.dataset import Dataset, Source
 from mmjax.data.decoded import decoded
@@ -59,8 +60,13 @@ def _prepared(name: str) -> Any:
             builder = tfds.builder(name)
             _keys(builder.info)
             if not builder.is_prepared():
-                settings = tfds.download.DownloadConfig(try_download_gcs=False)
-                builder.download_and_prepare(download_config=settings, file_format="array_record")
+                # A run's processes start together, and one of them prepares it for all.
+                with FileLock(Path(builder.data_dir_root, ".mmjax.lock")):
+                    builder = tfds.builder(name)
+                    settings = tfds.download.DownloadConfig(try_download_gcs=False)
+                    builder.download_and_prepare(
+                        download_config=settings, file_format="array_record"
+                    )
         except UserError:
             raise
         except tfds.core.registered.DatasetNotFoundError:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from mmjax.data.dataset import Subset
+from mmjax.data.reading import columns_like
 from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
@@ -31,11 +32,12 @@ def compare(
         features: "pixels", "inception", "dinov2" or "classifier".
         weights: The Inception weights file, or a DINOv2 model's folder or hub name.
         split: Takes that split of the reference, as `load_data` does.
-        **options: How to read the reference, as in `load_data`. `image_size` is for both sides.
+        **options: How to read both, as in `load_data`. `crop` is for the reference alone.
     """
     look_up(dict.fromkeys(FEATURES), features, "features")
     source = read_source(reference, **options)
-    of_samples = {"image_size": options.get("image_size"), "columns": source.columns}
+    columns = columns_like(source.columns, source.train.examples.shape[1:])
+    of_samples = options | {"crop": None, "columns": columns}
     drawn = Subset.whole(read_source(samples, **of_samples).train)
     splits = split_source(source)
     real = look_up(splits._asdict(), split, "split") if split else Subset.whole(source.train)

@@ -1,7 +1,7 @@
 """What every stage of a run is given."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,7 +40,10 @@ class Trained(NamedTuple):
 
 @dataclass(frozen=True)
 class Context:
-    """`classes` are there if anything is conditioned on them, and `source` in place of noise."""
+    """`classes` are there if anything is conditioned on them, and `source` in place of noise.
+
+    `names` has those that the data gives its columns or its labels.
+    """
 
     config: ConfigDict
     workdir: Path
@@ -50,7 +53,7 @@ class Context:
     tuning_features: Features
     classes: ClassList | None = None
     source: Splits | None = None
-    columns: tuple[str, ...] = ()
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     def seed(self, purpose: str) -> int:
         return derive_seed(self.config.seed, purpose)

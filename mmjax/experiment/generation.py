@@ -94,7 +94,12 @@ def _drawer(
         if not labels:
             remedy = " Name a guided one with --row." * ("guidance" in run.config.correctors)
             raise UserError(f"The row {run.name} knows no classes, so it takes no --label.{remedy}")
-        number = look_up({str(each): n for n, each in enumerate(labels)}, str(label), "label")
+        names = [run.label_names[each] if run.label_names else str(each) for each in labels]
+        # A folder's class is also known by its place, unless the folders' names are numbers.
+        spelt = [*([] if any(map(str.isdigit, names)) else map(str, labels)), *names]
+        number = look_up(
+            {name: n % len(labels) for n, name in enumerate(spelt)}, str(label), "label"
+        )
 
     def draw(indices: jax.Array) -> Batch:
         keys = sample_keys(key, indices)

@@ -13,8 +13,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mmjax.data.classes import ClassList
-from mmjax.data.dataset import Subset
-from mmjax.data.reading import reading_options
+from mmjax.data.dataset import Source, Subset
+from mmjax.data.reading import columns_like, reading_options
 from mmjax.data.sources import read_source
 from mmjax.data.splits import Splits, split_source
 from mmjax.data.units import Units
@@ -56,7 +56,7 @@ def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
         write_record(workdir / CONFIG, {"config": config.to_dict()})
         results = sliced.results() if sliced else _marginal_matching(context, frozen)
         results |= {"units": context.units.record(), "config": config.to_dict()}
-        results |= in_use(columns=context.columns)
+        results |= context.names
         page = render_report(results, workdir, context.splits.train)
         # The stage keeps these results when a run with other settings replaces the top ones.
         inputs = {key: results[key] for key in ("config", "networks", "real", "tuning")}
@@ -69,8 +69,9 @@ def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
 
 def _prepare(config: ConfigDict, workdir: Path) -> tuple[Context, Frozen | None]:
     """Fetches and checks all that the run and its studies need."""
-    splits, columns = _read(config, config.data.source)
-    source = _read(config, config.flow.source, columns)[0] if config.flow.source else None
+    splits, data = _read(config, config.data.source)
+    like = columns_like(data.columns, splits.train.example_shape)
+    source = _read(config, config.flow.source, like)[0] if config.flow.source else None
     suit_to_data(config, splits)
     check_config(config)
     check_data(config, splits, source)
@@ -90,17 +91,15 @@ def _prepare(config: ConfigDict, workdir: Path) -> tuple[Context, Frozen | None]
     features = tuning_features = load_features(name, weights, splits.train, units)
     if config.schedule.features not in ("", name):
         tuning_features = load_features(config.schedule.features, "", splits.train, units)
+    names = in_use(columns=data.columns, label_names=data.label_names)
     return Context(
-        config, workdir, splits, units, features, tuning_features, classes, source, columns
+        config, workdir, splits, units, features, tuning_features, classes, source, names
     ), frozen
 
 
-def _read(
-    config: ConfigDict, name: str, like: Sequence[str] = ()
-) -> tuple[Splits, tuple[str, ...]]:
-    """Returns a source's splits, and the names of its columns, which are those `like`, if given."""
+def _read(config: ConfigDict, name: str, like: Sequence[str] = ()) -> tuple[Splits, Source]:
     source = read_source(name, **reading_options(config.data), columns=like)
-    return split_source(source, config.data.validation_fraction), source.columns
+    return split_source(source, config.data.validation_fraction), source
 
 
 def _marginal_matching(run: Context, frozen: Frozen | None) -> dict[str, Any]:

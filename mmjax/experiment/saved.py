@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from mmjax.data.classes import ClassList
 from mmjax.data.dataset import Dataset
-from mmjax.data.reading import reading_options
+from mmjax.data.reading import columns_like, reading_options
 from mmjax.data.sources import load_data, read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
@@ -39,6 +39,7 @@ class SavedRun(NamedTuple):
     units: Units
     config: ConfigDict
     columns: tuple[str, ...]
+    label_names: tuple[str, ...]
     classes: ClassList | None = None
 
 
@@ -67,7 +68,7 @@ def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False)
     """Opens the row of this `name`, or else the chosen one or the first, which is uncorrected."""
     results = finished_results(workdir)
     config, units = complete(results["config"]), Units.from_record(results["units"])
-    columns = tuple(results.get("columns", ()))
+    columns, names = (tuple(results.get(key, ())) for key in ("columns", "label_names"))
     name = name or (results["rows"][0]["name"] if first_row else results["chosen"])
     row = look_up({row["name"]: row for row in results["rows"]}, name, "row")
     folders = {name: workdir / "stages" / folder for name, folder in results["networks"].items()}
@@ -77,7 +78,7 @@ def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False)
                 f"This flow has no record, so its only samples are {workdir / row['samples']}. "
                 "Run again with a higher swf.max_record_gb, or with the evaluation.count you need."
             )
-        return SavedRun(row["name"], sliced_flow.load(path), units, config, columns)
+        return SavedRun(row["name"], sliced_flow.load(path), units, config, columns, names)
 
     velocity = as_sampled(config, flow_of_run(workdir, results).flow)
     candidate = Candidate.of_row(row)
@@ -93,13 +94,14 @@ def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False)
     points = units.encode(read_npz(folders["source"] / SOURCE)) if config.flow.source else None
     origin = Origin(points, classes and classes.population())
     sampler = candidate.sampler(config, velocity, units.shape, origin, correctors)
-    return SavedRun(name, sampler, units, config, columns, classes)
+    return SavedRun(name, sampler, units, config, columns, names, classes)
 
 
 def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -> Dataset:
     """Reads a data source as examples of the run's shape."""
     shape = run.units.shape
-    options: dict[str, Any] = reading_options(run.config.data) | {"columns": run.columns}
+    options: dict[str, Any] = reading_options(run.config.data)
+    options["columns"] = columns_like(run.columns, shape)
     if run.units.images:
         options |= {"image_size": shape[0] if shape[0] == shape[1] else 0, "max_side": 0}
     examples, labels = (

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from mmjax.errors import UserError
 from mmjax.experiment.config.loading import complete, flatten
 from mmjax.storage.files import check_format, locked, name_for, read_record, write_record
-from mmjax.storage.paths import modified
+from mmjax.storage.paths import absolute, modified
 
 CONFIG, RESULTS, REPORT = "config.json", "results.json", "report.html"
 # In the stage of a flow that the run did not train.
@@ -32,9 +32,9 @@ _log = logging.getLogger(__name__)
 @contextmanager
 def claim(workdir: Path) -> Iterator[None]:
     """Opens `workdir` for one run at a time."""
-    if "[" in str(workdir.resolve()):
+    if "[" in str(absolute(workdir)):
         raise UserError(
-            f"orbax loses checkpoints under a path with [ in it, as {workdir.resolve()} has. "
+            f"orbax loses checkpoints under a path with [ in it, as {absolute(workdir)} has. "
             "Choose another workdir."
         )
     foreign = [name for name in (CONFIG, RESULTS, REPORT) if (workdir / name).exists()]

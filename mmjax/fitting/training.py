@@ -21,12 +21,15 @@ from mmjax.fitting.interruption import holding_signals
 from mmjax.fitting.progress import progress_bar
 from mmjax.fitting.training_log import TrainingLog
 from mmjax.fitting.update import Metrics, State, Trainer
+from mmjax.processes import several
 from mmjax.storage.checkpoints import open_checkpoints
 
 # `batches(start, stop)` returns those examples of an endless stream, always the same ones.
 Batches: TypeAlias = Callable[[int, int], tuple[PyTree, ...]]
 
 _LOG_EVERY = 50
+# Asking other processes whether to stop empties the devices' queue.
+_ASK_EVERY = 8
 _LOADERS = min(max((os.cpu_count() or 1) // 2, 1), 8)
 
 
@@ -62,7 +65,7 @@ def train(
                 log.add(metrics)
                 bar.update()
                 due = step % recipe.checkpoint_every == 0 or step == recipe.train_steps
-                stop = stopping()
+                stop = (due or not several() or step % _ASK_EVERY == 0) and stopping()
                 if due or stop or step % _LOG_EVERY == 0:
                     means = log.take_means()
                     if not np.isfinite(list(means.values())).all():

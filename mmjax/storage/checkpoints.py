@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from mmjax.errors import UserError
 from mmjax.processes import by_leader
 from mmjax.storage.files import cannot_write, check_format
-from mmjax.storage.paths import remove_tree
+from mmjax.storage.paths import absolute, remove_tree
 
 
 class Checkpoints:
@@ -58,7 +58,7 @@ def open_checkpoints(directory: Path, *, read_only: bool = False) -> Iterator[Ch
         half_written = f"*{ocp.utils.TMP_DIR_SUFFIX}*"
         by_leader(lambda: list(map(remove_tree, directory.glob(half_written))))
     options = ocp.CheckpointManagerOptions(max_to_keep=2, create=False)
-    manager = ocp.CheckpointManager(directory.resolve(), options=options)
+    manager = ocp.CheckpointManager(absolute(directory), options=options)
     try:
         yield Checkpoints(manager)
     finally:

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from mmjax.errors import UserError
 from mmjax.processes import by_leader
 from mmjax.storage.files import cannot_write, check_format, read_record, write_record
-from mmjax.storage.paths import in_bucket
+from mmjax.storage.paths import absolute, in_bucket
 
 _CHUNK_BYTES = 64 * 2**20
 _CHUNK_PATHS = 1024
@@ -36,7 +36,7 @@ class MarginalStore:
         times, self.paths, *example = shape
         path_bytes = 4 * times * math.prod(example)
         self.chunk_paths = max(1, min(_CHUNK_PATHS, _CHUNK_BYTES // path_bytes))
-        place = str(directory.resolve() / "states")
+        place = str(absolute(directory) / "states")
         spec = ts.Spec(
             {
                 "driver": "zarr3",

@@ -25,8 +25,11 @@ def as_path(place: str | Path) -> Path:
         raise UserError(f"{place} is neither a local path nor a gs:// address.")
     if not find_spec("gcsfs"):
         raise UserError("A bucket needs mmjax's gcs extra: pip install 'mmjax[gcs]'.")
+    import fsspec.config
     from etils import epath
 
+    # A remembered listing would hide what other processes and libraries have written since.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     return cast(Path, epath.Path(place))
 
 
@@ -36,6 +39,10 @@ def cache_folder() -> Path:
 
 def in_bucket(place: str | Path) -> bool:
     return str(place).startswith("gs://")
+
+
+def absolute(path: Path) -> Path:
+    return path if in_bucket(path) else path.resolve()
 
 
 def modified(path: Path) -> float:

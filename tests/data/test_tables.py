@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from mmjax import UserError, load_data
+from mmjax import UserError, compare, load_data
 from mmjax.data.sources import read_source
-from mmjax.storage.samples import write_csv
+from mmjax.storage.samples import write_csv, write_npz
 
 NAMES = ("Größe", "mass (µg)")
 VALUES = np.array([[1.5, -1200], [0.25, 3], [7, 1234567.5]], np.float32)
@@ -38,6 +38,10 @@ def read(tmp_path):
         CLEAN.replace("\n", ",\n"),
         f"Measurements of May,\n,\n{CLEAN},\n\n",
         f"sep=,\n# {CLEAN}",
+        f"Instrument,Cary 60\nOperator,Jo\n\n{CLEAN}",
+        f"# Made, by hand\n{CLEAN}",
+        "Größe\tmass (µg)\n1\t1.5\t-1200\n2\t0.25\t3\n3\t7\t1234567.5\n",
+        ",Größe,mass (µg)\nTP53|7157,1.5,-1200\nA|1,0.25,3\nB|2,7,1234567.5\n",
         "Größe;mass (µg)\n1,5;-1.200\n\n0,25;3\n7;1.234.567,5\n",
         "Größe;mass (µg)\n1,5;\u22121\u202f200\n25 %;3 €\n7;1 234 567,5\n",
         '"Größe","mass (µg)"\n$1.50,"(1,200)"\n25%,+3\n7.0E+00,"1,234,567.5"\n',
@@ -63,7 +67,7 @@ def test_a_workbook_and_numpys_text_read_the_same(tmp_path):
     np.savetxt(tmp_path / "x.txt", VALUES, header="a b")
     np.savetxt(tmp_path / "x.csv", VALUES, delimiter=",")
     for name, columns in [("x.xlsx", NAMES), ("x.txt", ("a", "b")), ("x.csv", ())]:
-        source = read_source(tmp_path / name)
+        source = read_source(tmp_path / name, decimal="comma" * (name != "x.txt"))
         np.testing.assert_array_equal(source.train.examples, VALUES)
         assert source.columns == columns
     book.create_sheet().append([1, 2])
@@ -78,7 +82,7 @@ def test_ids_are_left_out_and_labels_kept_by_name_or_number(read):
         {"id_columns": "ID", "label_column": "type"},
         {"id_columns": [1], "label_column": 3},
     ):
-        (examples, labels), _, columns = read(text, **options)
+        (examples, labels), _, columns, _ = read(text, **options)
         assert (examples.tolist(), columns) == ([[1.5, 2], [2.5, 1], [0.5, 4]], ("a", "b"))
         assert labels.tolist() == ["T cell", "B cell", "T cell"]
     assert read(text, columns=("b", "a")).train.examples[0].tolist() == [2, 1.5]
@@ -102,6 +106,12 @@ def test_ids_are_left_out_and_labels_kept_by_name_or_number(read):
         ("a;b\n1.234;2\n5.678;3\n", "1.234.*data.decimal"),
         ("2019,2020\n1.5,0.5\n2.5,1.5\n", "line 1 may be.*data.header"),
         ("value\n1,5\n2,25\n3,5\n", "line 1 doesn't name"),
+        ("2019,2020,2021\n1,5,9\n7,3,4\n", "line 1 may be"),
+        ("4000,3998,3996\n1,5,8\n7,3,4\n", "line 1 may be"),
+        ("NA,NA\n1.5,2\n3,4\n", "line 1 has 'NA'"),
+        ("1.125 2\n#9.5 9.5\n3 4\n5 1\n", "line 2 has '#9.5'"),
+        (",a,b\nx,1,2\ny,2,5\nMean,1.5,3.5\n", "line 4, 'Mean', is no example"),
+        (',a\nx,1\n"big,2\ny,3\nz",4\nw,5\n', "quote in line 3"),
         ("a,b\n", "no column of numbers"),
         ("", "no column of numbers"),
     ],
@@ -114,6 +124,9 @@ def test_what_is_wrong_or_unclear_is_named(read, content, message):
 def test_the_setting_that_a_message_names_decides(read):
     assert read('a\n"1,234"\n', decimal="comma").train.examples == pytest.approx(1.234)
     assert read('a\n"1,234"\n', decimal="point").train.examples == 1234
+    assert read("mass\n1,5\n2,25\n", decimal="comma").train.examples.tolist() == [[1.5], [2.25]]
+    assert read("a,b\n1.234,2\n", decimal="comma").train.examples[0, 0] == pytest.approx(1.234)
+    assert read(",0\n0,0.5\n1,0.25\n").train.examples.tolist() == [[0.5], [0.25]]
     years = "2019,2020\n1.5,0.5\n2.5,1.5\n"
     assert read(years, header="yes").columns == ("2019", "2020")
     assert len(read(years, header="no").train.examples) == 3
@@ -134,3 +147,17 @@ def test_written_samples_read_back_and_no_name_is_a_formula(tmp_path_factory, na
     source = read_source(path)
     np.testing.assert_array_equal(source.train.examples, rows)
     assert source.columns == tuple(names)
+
+
+def test_compare_reads_both_sides_alike_and_finds_columns_by_name(tmp_path):
+    rows = np.float32(np.random.default_rng(0).integers(1_000, 9_999, (20, 2)) * [1e-3, 1])
+    lines = (f"r{n}\t{b:.0f}\t{a:.3f}".replace(".", ",") for n, (a, b) in enumerate(rows))
+    (table := tmp_path / "real.tsv").write_text("\n".join(["id\tb\ta", *lines]))
+    write_csv(tmp_path / "x.csv", [rows], len(rows), ("a", "b"))
+    write_npz(tmp_path / "x.npz", [rows], len(rows), ("a", "b"))
+    for samples in (table, tmp_path / "x.csv", tmp_path / "x.npz"):
+        assert compare(samples, table, id_columns="id", decimal="comma")["fd"] < 1e-3
+    with pytest.raises(UserError, match="are for tables"):
+        load_data(tmp_path / "x.npz", id_columns=[1])
+    with pytest.raises(UserError, match="Unknown option 'imagesize'"):
+        load_data(table, imagesize=3)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mmjax import UserError, load_data
+from mmjax.data.sources import read_source
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (4, 6, 10, 3), dtype=np.uint8)
 SMOOTH = np.uint8(np.indices((24, 32)).sum(axis=0)[..., None] * [2, 3, 4])
@@ -121,3 +122,38 @@ def test_an_archive_that_expands_past_the_limit_is_refused_unread(tmp_path, name
             archive.getinfo("x.npy").file_size = size
     with pytest.raises(UserError, match=f"{name}.*expand to 1,073,74.*limit"):
         load_data(path)
+
+
+@pytest.mark.parametrize(
+    "tops",
+    [("Training", "Testing"), ("seg_train/seg_train", "seg_test/seg_test"), ("train", "eval")],
+)
+def test_splits_under_their_other_usual_names(tmp_path, tops):
+    for image, name in zip(IMAGES, ["{0}/cat", "{0}/dog", "{1}/dog"], strict=False):
+        save(tmp_path / name.format(*tops) / "a.png", image)
+    source = read_source(tmp_path)
+    assert (source.train.labels.tolist(), source.test.labels.tolist()) == ([0, 1], [1])
+    assert source.label_names == ("cat", "dog")
+    save(tmp_path / tops[1] / "unlabelled.png", IMAGES[3])
+    source = read_source(tmp_path)
+    assert (source.train.labels.tolist(), source.test.labels) == ([0, 1], None)
+
+
+def test_what_is_left_out_of_a_folder_is_named(tmp_path, caplog):
+    save(tmp_path / "cat/a.png", IMAGES[0])
+    save(tmp_path / "cover.png", IMAGES[1])
+    (tmp_path / "cat/b.CR2").touch()
+    assert load_data(tmp_path).labels is None
+    assert "cover.png is in no subfolder" in caplog.text
+    assert "b.CR2" in caplog.text
+
+
+def test_deep_grey_that_is_inverted_or_beyond_16_bits(tmp_path):
+    grey = IMAGES[0, ..., 0]
+    save(path := tmp_path / "a.tif", grey * np.uint16(257))
+    black_is_zero = struct.pack("<HHII", 262, 3, 1, 1)
+    path.write_bytes(path.read_bytes().replace(black_is_zero, struct.pack("<HHII", 262, 3, 1, 0)))
+    np.testing.assert_array_equal(load_data(tmp_path).examples[0, ..., 0], 255 - grey)
+    save(path, grey * np.int32(10_000))
+    with pytest.raises(UserError, match=r"a\.tif has int32 pixels.*pixel_range"):
+        load_data(tmp_path)

@@ -100,7 +100,7 @@ def test_classifier_features_see_shapes_and_are_trained_once(tmp_path, monkeypat
     # Each pixel keeps its distribution, and the digits are gone.
     shuffled = np.random.default_rng(0).permuted(real, axis=0)
     near = mmjax.compare(saved(tmp_path / "a.npz", x=real), "digits", features="classifier")
-    monkeypatch.delattr(labeller, "train")
+    monkeypatch.delattr(labeller, "take_steps")
     far = mmjax.compare(saved(tmp_path / "b.npz", x=shuffled), "digits", features="classifier")
     assert far["fd"] > 10 * near["fd"]
     assert far["protocol"] == near["protocol"]

@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import mmjax
 from mmjax.data.dataset import Dataset, Source
@@ -74,3 +75,14 @@ def test_the_network_suits_the_data_and_keeps_what_the_user_set(shape, count, ex
     suit_to_data(config, split_source(Source(Dataset(np.zeros((count, *shape))))))
     net = config.flow.net
     assert (net.kind, net.width, net.fold, config.improve.budget, net.depth) == (*expected, 7)
+
+
+def test_a_folders_class_is_asked_for_by_its_name(tmp_path):
+    for n in range(60):
+        (folder := tmp_path / "data" / ["2", "10"][n % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2), [20, 220][n % 2] + n // 2).save(folder / f"{n}.png")
+    config = mmjax.load_config("fashion_swf:classes,smoke")
+    config.data.source, config.swf.directions = str(tmp_path / "data"), 100
+    mmjax.run(config, tmp_path / "run")
+    mmjax.generate(tmp_path / "run", tmp_path / "two.npz", count=20, label=2)
+    assert np.median(np.load(tmp_path / "two.npz")["samples"]) < 60

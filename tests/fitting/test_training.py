@@ -40,7 +40,10 @@ def fit(directory, batches=batches, recipe=RECIPE, dropout=0.3, microbatch=0, **
     return train(trainer, batches, directory=directory, name="flow", **options)["params"]["value"]
 
 
-def test_five_steps_and_five_more_equal_ten(tmp_path):
+@pytest.mark.parametrize("loaders", [1, 4])
+def test_five_steps_and_five_more_equal_ten(tmp_path, monkeypatch, loaders):
+    monkeypatch.setattr("mmjax.fitting.training._LOADERS", loaders)
+
     def interrupted(start, stop):
         if start == 7 * 8:
             raise KeyboardInterrupt
