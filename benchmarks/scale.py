@@ -38,7 +38,10 @@ def estimate(trainer: Trainer, example: tuple[np.ndarray, ...]) -> list[float]:
     sums = jax.eval_shape(partial(trainer.add_gradient, None), *arguments)
     sums = placed(sums, on_each(jax.devices()))
     descent = Trainer.descend.lower(trainer, state, 1, sums).compile().memory_analysis()
-    gradient = Trainer.add_gradient.lower(trainer, sums, *arguments).compile().memory_analysis()
+    # An accelerator orders its work to save memory, and a CPU does so only when asked.
+    frugal = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    lowered = Trainer.add_gradient.lower(trainer, sums, *arguments)
+    gradient = lowered.compile(frugal).memory_analysis()
     memory = descent.argument_size_in_bytes + gradient.temp_size_in_bytes
 
     def arithmetic(t: jax.Array, x: jax.Array) -> jax.Array:

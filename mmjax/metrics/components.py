@@ -11,7 +11,7 @@ from mmjax.metrics.detail import fit_detail
 
 Rows: TypeAlias = Float[np.ndarray, "count features"]
 
-_FEATURES = 64
+COMPONENTS = 64
 # Of the components' variance. At more, a slight smoothing outweighs a large gain in shapes.
 _DETAIL_SHARE = 0.02
 
@@ -25,16 +25,23 @@ def leading_axes(rows: Rows, count: int) -> Float[np.ndarray, "size axes"]:
 
 def leave_detail(shape: tuple[int, ...]) -> bool:
     """Whether the principal components miss any of an example of this `shape`."""
-    return math.prod(shape) > _FEATURES
+    return math.prod(shape) > COMPONENTS
 
 
 def fit_features(data: Float[np.ndarray, "count *shape"]) -> Callable[[np.ndarray], Rows]:
-    """Returns the map to the principal components, and to the fine detail if they leave any."""
+    """Returns the map to the principal components, and then any fine detail that they leave."""
     components = fit_components(data)
     if not leave_detail(data.shape[1:]):
         return components
     detail, scale = fit_detail(data), np.sqrt(_DETAIL_SHARE * components(data).var(axis=0).sum())
-    return lambda x: np.hstack([components(x), scale * detail(x)])
+
+    def features(x: np.ndarray) -> Rows:
+        # Fewer examples than that have fewer components.
+        leading = components(x)
+        filled = np.pad(leading, [(0, 0), (0, COMPONENTS - leading.shape[1])])
+        return np.hstack([filled, scale * detail(x)])
+
+    return features
 
 
 def fit_components(data: Float[np.ndarray, "count *shape"]) -> Callable[[np.ndarray], Rows]:
@@ -46,12 +53,12 @@ def fit_components(data: Float[np.ndarray, "count *shape"]) -> Callable[[np.ndar
     rows, random = np.reshape(data, (len(data), -1)), np.random.RandomState(0)
     centre, size = rows.mean(axis=0), rows.shape[1]
     rows = rows - centre
-    if size >= _FEATURES:
-        axes = leading_axes(rows, _FEATURES)
+    if size >= COMPONENTS:
+        axes = leading_axes(rows, COMPONENTS)
         return lambda x: (np.reshape(x, (len(x), -1)) - centre) @ axes
 
-    directions = random.standard_normal((size, _FEATURES - size)) / np.sqrt(size)
-    corners = np.sum(rows[random.randint(len(rows), size=_FEATURES - size)] * directions.T, axis=1)
+    directions = random.standard_normal((size, COMPONENTS - size)) / np.sqrt(size)
+    corners = np.sum(rows[random.randint(len(rows), size=COMPONENTS - size)] * directions.T, axis=1)
 
     def features(x: np.ndarray) -> Rows:
         x = np.reshape(x, (len(x), -1)) - centre

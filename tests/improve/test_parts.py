@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 import mmjax
 from mmjax.correctors.affine import fit_affine
 from mmjax.correctors.denoiser import denoiser_displacement
-from mmjax.fitting.improve.problem import pose
+from mmjax.fitting.improve.improved import Findings
+from mmjax.fitting.improve.problem import Examples, pose
 from mmjax.fitting.improve.referee import Referee
 from mmjax.flows.grids import bent_grid, fit_grid
 from mmjax.metrics.components import fit_components, fit_features
@@ -110,3 +111,18 @@ def test_the_default_features_see_grain_and_blur_that_the_components_miss():
     blind, seeing = fds(fit_components(data)), fds(fit_features(data))
     assert max(blind) < 1.2 * blind[0]
     assert min(seeing[1:]) > 2 * seeing[0]
+
+
+def test_a_gain_in_fd_that_is_bought_with_blur_does_not_count():
+    coarse = np.kron(RANDOM.normal(size=(3, 600, 4, 4, 1)), np.ones((4, 4, 1)))
+    texture = RANDOM.normal(size=coarse.shape) * RANDOM.uniform(0.1, 0.3, (3, 600, 1, 1, 1))
+    data, held, other = np.float32(coarse + texture)
+    problem = pose(gaussian_velocity, data, None, None, held, 600, 128, 0)
+    referee = Referee(problem, None)
+    sets = other, other + 1, coarse[2] + 0.7 * texture[2]
+    real, shifted, blurred = (referee.verdict(referee.rows(Examples(x))) for x in sets)
+    assert blurred.fd < shifted.fd / 2
+    assert Findings("euler", [0, 1], 600, real, shifted, real).helped
+    findings = Findings("euler", [0, 1], 600, real, shifted, blurred)
+    assert not findings.helped
+    assert "harms fine detail" in str(findings)

@@ -47,6 +47,15 @@ def test_parts_and_rematerialisation_give_the_gradient_of_the_whole_batch(weight
     assert error(terms, whole[1]) < 1e-5
 
 
+def test_rematerialisation_keeps_far_fewer_activations(weights):
+    def kept(net):
+        backwards = jax.eval_shape(lambda w: jax.vjp(lambda w: net.apply(w, 0.5, x), w)[1], weights)
+        return sum(leaf.size for leaf in jax.tree.leaves(backwards))
+
+    x = np.zeros((64, 6, 6, 1), np.float32)
+    assert kept(replace(NET, remat=True)) < kept(NET) / 4
+
+
 def test_mixed_precision_is_used_only_where_the_hardware_has_it(weights, whole, monkeypatch):
     flow, (x, _) = ImportedFlow("", NET, weights, (6, 6, 1)), BATCH
     for has in (False, True):

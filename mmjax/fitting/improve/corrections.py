@@ -25,7 +25,7 @@ _MOST_DENOISINGS = 2
 _MOST_EARLIER_TIMES = 2
 # A hundredth of precision or recall that is lost weighs as much as this many hundredths of the FD.
 _PENALTY = 5
-# Added where the plain sampler has the lower FD. No precision makes up for that.
+# Added where the plain sampler has the lower FD or better detail. No precision makes up for that.
 _NO_GAIN = 100
 # Of the plain sampler's FD. A denoiser that gains less likely fits the validation set's noise.
 _LEAST_GAIN = 0.02
@@ -62,7 +62,9 @@ def find_plan(
     def judge(batches: Iterable[States]) -> float:
         verdict = referee.verdict(referee.rows(Examples(np.concatenate(list(batches)), cond)))
         lost = shortfall(verdict, plain, real, min(count, len(problem.validation.x)))
-        return verdict.fd / plain.fd + _PENALTY * lost + _NO_GAIN * (verdict.fd >= plain.fd)
+        harm = verdict.harm(plain, real)
+        useless = verdict.fd >= plain.fd or harm > 0
+        return verdict.fd / plain.fd + _PENALTY * lost + harm + _NO_GAIN * useless
 
     def denoised(plan: Plan, steps: list[int]) -> Iterator[Plan]:
         """Yields plans with more and more denoising, while that helps and is affordable."""

@@ -45,7 +45,11 @@ class Findings(NamedTuple):
 
     @property
     def helped(self) -> bool:
-        return self.gain > self.error / 2
+        return self.gain > self.error / 2 and not self._harms_detail
+
+    @property
+    def _harms_detail(self) -> bool:
+        return bool(self.corrected and self.corrected.harm(self.plain, self.real))
 
     @classmethod
     def from_record(cls, record: list[Any]) -> "Findings":
@@ -67,6 +71,7 @@ class Findings(NamedTuple):
                 f"{plain.recall:.2f} to {corrected.recall:.2f}."
             )
         reason = f"the best correction's gain is only {change}" if corrected else self.reason
+        reason = "the best correction harms fine detail" if self._harms_detail else reason
         return f"{text}It is returned as it is, because {reason}."
 
 

@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Float
 from mmjax.errors import UserError
 from mmjax.fitting.bulk import DivergenceError
 from mmjax.fitting.improve.problem import Examples, Problem
-from mmjax.metrics.components import Rows, fit_components, fit_features
+from mmjax.metrics.components import COMPONENTS, Rows, fit_components, fit_features
 from mmjax.metrics.frechet import fit_gaussian, frechet_distance
 from mmjax.metrics.neighbours import precision_and_recall
 from mmjax.sampling.origin import are_classes
@@ -19,12 +19,24 @@ Extract: TypeAlias = Callable[[np.ndarray], Float[ArrayLike, "batch *features"]]
 
 _FOR_COMPONENTS = 5_000
 _JACKKNIFE_GROUPS = 10
+_DETAIL_TOLERANCE = 1.25
 
 
 class Verdict(NamedTuple):
+    """`detail` is the FD in the fine detail alone, where the default features have any."""
+
     fd: float
     precision: float
     recall: float
+    detail: float = 0.0
+
+    def harm(self, plain: "Verdict", real: "Verdict") -> float:
+        """How far the detail is worse than the plain sampler's, beyond a tolerance, as a share.
+
+        Detail is a small part of the FD, which blur or grain could buy down at the eye's expense.
+        """
+        allowed = _DETAIL_TOLERANCE * max(plain.detail, real.detail)
+        return max(self.detail / allowed - 1, 0) if allowed else 0.0
 
 
 class Referee:
@@ -34,6 +46,7 @@ class Referee:
         self._problem = problem
         self._features = features or fit_features(problem.data.x[:_FOR_COMPONENTS])
         self._reference = self._extract(problem.validation.x)
+        self._detail = slice(COMPONENTS, 0 if features else self._reference.shape[1])
         self._code = None
         if problem.data.cond is not None:
             self._code = _coder(problem.validation, np.sqrt(self._reference.var(axis=0).sum()))
@@ -49,7 +62,10 @@ class Referee:
 
     def verdict(self, rows: Rows) -> Verdict:
         fewer = min(len(rows), len(self._reference))
-        return Verdict(self.fd(rows), *precision_and_recall(rows[:fewer], self._reference[:fewer]))
+        ours, real = (each[:, self._detail] for each in (rows, self._reference))
+        detail = frechet_distance(fit_gaussian([ours]), fit_gaussian([real])) if ours.size else 0.0
+        shares = precision_and_recall(rows[:fewer], self._reference[:fewer])
+        return Verdict(self.fd(rows), *shares, detail)
 
     def standard_error(self, rows: Rows, others: Rows) -> float:
         """Of the difference in FD between samples of one noise, by a jackknife on both sides."""
