@@ -18,8 +18,7 @@ def get_config(*variants: str) -> ConfigDict:
 
     for section in (config.flow, config.score):
         section.update(batch_size=512, learning_rate=1e-4, warmup_steps=0, linear_decay=False)
-        section.update(microbatch=32)
-        section.net.remat = True
+        section.microbatch = 16
         section.net.update(width=192, attention_levels=(1, 2, 3), head_channels=64, dropout=0.0)
     config.flow.train_steps = 600_000
     config.flow.net.update(depth=3, multipliers=(1, 2, 3, 4))

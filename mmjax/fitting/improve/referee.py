@@ -19,7 +19,8 @@ Extract: TypeAlias = Callable[[np.ndarray], Float[ArrayLike, "batch *features"]]
 
 _FOR_COMPONENTS = 5_000
 _JACKKNIFE_GROUPS = 10
-_DETAIL_TOLERANCE = 1.25
+# Detail within this many times real data's FD is as good as can be told.
+_AS_IF_REAL = 2
 
 
 class Verdict(NamedTuple):
@@ -31,11 +32,11 @@ class Verdict(NamedTuple):
     detail: float = 0.0
 
     def harm(self, plain: "Verdict", real: "Verdict") -> float:
-        """How far the detail is worse than the plain sampler's, beyond a tolerance, as a share.
+        """How far the detail is worse than the plain sampler's, as a share of that.
 
         Detail is a small part of the FD, which blur or grain could buy down at the eye's expense.
         """
-        allowed = _DETAIL_TOLERANCE * max(plain.detail, real.detail)
+        allowed = max(plain.detail, _AS_IF_REAL * real.detail)
         return max(self.detail / allowed - 1, 0) if allowed else 0.0
 
 
