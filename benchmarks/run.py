@@ -12,6 +12,7 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest.mock import MagicMock
 
 from tabulate import tabulate
 
@@ -22,6 +23,9 @@ HEADERS = ["Work", "mmjax", "Against", "Its time", "Ratio", "Target", "Peak GB"]
 def measure(case: str) -> list[list[str]]:
     # JAX and PyTorch share the GPU.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # torch-fidelity imports it for its data sets, which aren't used.
+    for part in ("", ".datasets", ".transforms", ".transforms.functional"):
+        sys.modules[f"torchvision{part}"] = MagicMock(CIFAR10=object, CIFAR100=object, STL10=object)
     lines = []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["MMJAX_CACHE"] = f"{scratch}/cache"

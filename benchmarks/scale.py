@@ -18,7 +18,7 @@ from mmjax.correctors.score import score_loss
 from mmjax.devices import on_each, split_over
 from mmjax.experiment.networks import build_net, build_trainer, flow_loss
 from mmjax.fitting.update import Trainer
-from mmjax.nets import winograd
+from mmjax.nets import convolution
 from mmjax.sampling.cost import operations
 
 SHAPES = {"cifar10": (32, 32, 3), "tfds:imagenet_resized/64x64": (64, 64, 3)}
@@ -63,7 +63,7 @@ def main() -> None:
     flags, table = parser.parse_args(), []
     jax.config.update("jax_num_cpu_devices", 8)
     # The CPU's short cut keeps larger activations than an accelerator's convolution does.
-    winograd.LEAST_CHANNELS = np.inf
+    convolution.LEAST_CHANNELS = np.inf
     for name in flags.configs:
         config = mmjax.load_config(name)
         image = np.zeros(SHAPES[config.data.source], np.float32)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from scipy.linalg.lapack import dpstrf
 
 from mmjax.errors import UserError
 
@@ -45,4 +46,8 @@ def frechet_distance(a: Gaussian, b: Gaussian) -> float:
 
 def _compressed(blocks: list[np.ndarray]) -> Float[np.ndarray, "rank features"]:
     rows = np.concatenate(blocks)
-    return np.asarray(np.linalg.qr(rows, mode="r")) if len(rows) > rows.shape[1] else rows
+    if len(rows) <= rows.shape[1]:
+        return rows
+    # Cholesky's factor, with the pivoting that a singular covariance needs.
+    factor, order, rank, _ = dpstrf(rows.T @ rows)
+    return np.triu(factor[: max(rank, 1)])[:, np.argsort(order)]

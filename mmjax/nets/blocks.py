@@ -10,10 +10,9 @@ from jaxtyping import Array, Float
 
 from mmjax.errors import UserError
 from mmjax.fields import NO_CLASS, Classes
+from mmjax.nets.convolution import Maps, convolve
 from mmjax.nets.precision import has_tensor_cores
-from mmjax.nets.winograd import convolve
 
-Maps: TypeAlias = Float[Array, "batch height width channels"]
 # A scalar time gives one row, which the whole batch shares.
 Embedding: TypeAlias = Float[Array, "#batch features"]
 
@@ -42,9 +41,15 @@ def conv(
 ) -> nn.Conv:
     """A 3x3 convolution, padded by one at the bottom and right whatever the stride."""
     init = nn.initializers.zeros if zero else nn.initializers.lecun_normal()
-    padding, method = [(pad_before, 1)] * 2, convolve if stride == pad_before == 1 else None
+    padding = [(pad_before, 1)] * 2
     return nn.Conv(
-        channels, (3, 3), stride, padding, kernel_init=init, conv_general_dilated=method, name=name
+        channels,
+        (3, 3),
+        stride,
+        padding,
+        kernel_init=init,
+        conv_general_dilated=convolve,
+        name=name,
     )
 
 

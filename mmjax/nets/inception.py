@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
-from mmjax.nets.blocks import Maps
+from mmjax.nets.convolution import Maps, convolve
 
 SIDE = 299
 _POINT, _SQUARE, _ROW, _COLUMN = (1, 1), (3, 3), (1, 7), (7, 1)
@@ -64,7 +64,8 @@ def _unit(
     padding: str = "SAME",
 ) -> Maps:
     padding = padding if stride == 1 else "VALID"
-    return nn.relu(nn.Conv(channels, window, stride, padding, name=name)(h))
+    conv = nn.Conv(channels, window, stride, padding, conv_general_dilated=convolve, name=name)
+    return nn.relu(conv(h))
 
 
 def _chain(h: Maps, name: str, *units: tuple) -> Maps:

@@ -1,0 +1,84 @@
+"""Faster forms of a wide 3x3 convolution for CPUs. Accelerators pick their own.
+
+Winograd's F(4x4, 3x3) sees it as a product of polynomials. A tile of 4x4 outputs then needs one
+matrix product over the channels at each of 6x6 points, where the direct form needs 9 x 16.
+"""
+
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from jaxtyping import Array, Float
+
+Maps: TypeAlias = Float[Array, "batch height width channels"]
+Kernel: TypeAlias = Float[Array, "rows columns inputs outputs"]
+
+_BORDERS = {"VALID": 0, "SAME": 1, ((1, 1), (1, 1)): 1}
+_TILE, _SPAN = 4, 6
+# With infinity, six points. These round five times less than whole numbers do.
+_POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
+# With fewer, moving the data takes longer than multiplying it.
+LEAST_CHANNELS = 64
+
+
+def _evaluation(terms: int) -> Float[np.ndarray, "6 terms"]:
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+_INPUT = np.linalg.inv(_evaluation(_SPAN)).T.round(12)
+_KERNEL = np.kron(_evaluation(3), _evaluation(3))
+_OUTPUT = np.kron(_evaluation(_TILE), _evaluation(_TILE)).T
+
+
+def convolve(
+    x: Maps, kernel: Kernel, strides: Any, padding: Any, *arguments: Any, **options: Any
+) -> Maps:
+    """`conv_general_dilated`, for a Linen convolution with no dilation or groups."""
+
+    def direct(x: Maps, kernel: Kernel) -> Maps:
+        return jax.lax.conv_general_dilated(x, kernel, strides, padding, *arguments, **options)
+
+    border = _BORDERS.get(padding if isinstance(padding, str) else tuple(padding))
+    usual = border is not None and kernel.shape[:2] == (3, 3) and set(strides) == {1}
+    if not usual or (channels := min(kernel.shape[2:])) < LEAST_CHANNELS:
+        return direct(x, kernel)
+    # With few tiles, transforming the kernel takes longer than it saves.
+    form = _winograd if channels < 4 * x.shape[1] * x.shape[2] else _by_patches
+    return jax.lax.platform_dependent(x, kernel, cpu=partial(form, border), default=direct)
+
+
+def _by_patches(border: int, x: Maps, kernel: Kernel) -> Maps:
+    """The direct form as one matrix product, whose gradient XLA takes faster."""
+    height, width = (side + 2 * border - 2 for side in x.shape[1:3])
+    x = jnp.pad(x, [(0, 0), (border, border), (border, border), (0, 0)])
+    shifted = [x[:, i : i + height, j : j + width] for i, j in np.ndindex(3, 3)]
+    return jnp.concatenate(shifted, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
+
+
+@jax.jit(static_argnums=0)
+def _winograd(border: int, x: Maps, kernel: Kernel) -> Maps:
+    (height, width), inputs = (side + 2 * border - 2 for side in x.shape[1:3]), x.shape[3]
+    to_whole_tiles = [(border, border + -side % _TILE) for side in (height, width)]
+    x = jnp.pad(x, [(0, 0), *to_whole_tiles, (0, 0)])
+    # Without the barrier, XLA works out each of these six times.
+    across = jax.lax.optimization_barrier(_transform(x, axis=2))
+    tiles = _transform(across, axis=2)
+    weights = (_KERNEL.astype(x.dtype) @ kernel.reshape(9, -1)).reshape(_SPAN**2, inputs, -1)
+    products = tiles.reshape(_SPAN**2, -1, inputs) @ weights
+    y = _OUTPUT.astype(x.dtype) @ products.reshape(_SPAN**2, -1)
+    y = y.reshape(_TILE, _TILE, *tiles.shape[2:5], -1)
+    return rearrange(y, "i j b h w c -> b (h i) (w j) c")[:, :height, :width]
+
+
+def _transform(x: Array, axis: int) -> Array:
+    """Returns, along a new first axis, the six values of each tile along `axis`."""
+    tiles = x.shape[axis] // _TILE
+    stop = _TILE * (tiles - 1) + 1
+    pixels = [jax.lax.slice_in_dim(x, n, n + stop, _TILE, axis) for n in range(_SPAN)]
+    sums = (
+        [w * pixel for w, pixel in zip(row, pixels, strict=True) if w] for row in _INPUT.tolist()
+    )
+    return jnp.stack([sum(rest, first) for first, *rest in sums])
