@@ -25,7 +25,7 @@ from mmjax.fitting.training import Batches, train
 from mmjax.flows.adapters import classifier_free
 from mmjax.flows.couplings import couple
 from mmjax.pretrained.imported import ImportedFlow
-from mmjax.pretrained.own import OwnFlow, same_outputs
+from mmjax.pretrained.own import OwnFlow, as_probed_before
 from mmjax.processes import by_leader
 
 _PREVIEWS = 32
@@ -99,10 +99,8 @@ def _identity(run: Context, flow: ImportedFlow | OwnFlow | None) -> dict[str, An
         return flow.identity()
     if isinstance(flow, OwnFlow):
         probe = flow.probe(run.units.shape, probed_classes(run.config, run.classes))
-        # Another machine rounds otherwise, which is no reason to start anew.
         earlier = (inputs.get("probe") for inputs in earlier_inputs(run.workdir, "flow"))
-        probe = next((other for other in earlier if other and same_outputs(probe, other)), probe)
-        return {"function": flow.kind, "probe": by_leader(lambda: probe)}
+        return {"function": flow.kind, "probe": by_leader(lambda: as_probed_before(probe, earlier))}
     section = run.config.flow
     coupling = {"name": section.coupling} | _coupling(section)
     dropout = section.conditional and section.label_dropout

@@ -42,8 +42,8 @@ def convolve(
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, *arguments, **options)
 
     border = _BORDERS.get(padding if isinstance(padding, str) else tuple(padding))
-    usual = border is not None and kernel.shape[:2] == (3, 3) and set(strides) == {1}
-    if not usual or (channels := min(kernel.shape[2:])) < LEAST_CHANNELS:
+    usual = kernel.shape[:2] == (3, 3) and set(strides) == {1}
+    if border is None or not usual or (channels := min(kernel.shape[2:])) < LEAST_CHANNELS:
         return direct(x, kernel)
     # With few tiles, transforming the kernel takes longer than it saves.
     form = _winograd if channels < 4 * x.shape[1] * x.shape[2] else _by_patches

@@ -4,6 +4,7 @@ import math
 import pkgutil
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,6 +69,11 @@ class OwnFlow:
             raise UserError(f"The velocity from {self.kind} is NaN or infinite on Gaussian noise.")
         values[~np.isfinite(values)] = 0
         return (values.reshape(-1, len(directions)) @ directions).ravel().tolist()
+
+
+def as_probed_before(probe: list[float], earlier: Iterable[list[float] | None]) -> list[float]:
+    """Other devices round otherwise, which is no reason to start anew."""
+    return next((other for other in earlier if other and same_outputs(probe, other)), probe)
 
 
 def same_outputs(probe: list[float], other: list[float]) -> bool:

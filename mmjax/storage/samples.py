@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Shaped
@@ -43,7 +44,7 @@ def write_csv(path: Path, batches: Batches, count: int, columns: Sequence[str] =
     """Writes one sample a line, under any `columns`. Nine digits keep a float32 exactly."""
     header = io.StringIO()
     # Where a semicolon or a tab parts cells, an unquoted one would begin a new cell.
-    quoting = csv.QUOTE_ALL if set(";\t|") & set("".join(columns)) else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_ALL if set(";\t|") & set("".join(columns)) else csv.QUOTE_MINIMAL
     # An apostrophe makes a spreadsheet show what it would otherwise run.
     csv.writer(header, quoting=quoting).writerow(
         "'" * bool(_FORMULA.match(name)) + name for name in columns

@@ -1,4 +1,5 @@
 import gzip
+import shutil
 import struct
 import tarfile
 import unicodedata
@@ -13,6 +14,7 @@ from PIL import Image
 
 from mmjax import UserError, load_data
 from mmjax.data.sources import read_source
+from tests.helpers import ROOT
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (4, 6, 10, 3), dtype=np.uint8)
 SMOOTH = np.uint8(np.indices((24, 32)).sum(axis=0)[..., None] * [2, 3, 4])
@@ -157,3 +159,10 @@ def test_deep_grey_that_is_inverted_or_beyond_16_bits(tmp_path):
     save(path, grey * np.int32(10_000))
     with pytest.raises(UserError, match=r"a\.tif has int32 pixels.*pixel_range"):
         load_data(tmp_path)
+
+
+def test_a_phones_heic_is_read(tmp_path):
+    shutil.copy(ROOT / "tests/fixtures/red_over_blue.heic", tmp_path / "IMG_0001.HEIC")
+    (image,) = load_data(tmp_path).examples
+    assert image.shape == (64, 96, 3)
+    np.testing.assert_allclose(image[[0, -1], 0], [[200, 40, 40], [40, 40, 200]], atol=4)

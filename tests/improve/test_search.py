@@ -68,6 +68,8 @@ def test_a_killed_search_goes_on_to_the_same_sampler_and_redoes_nothing(found, t
     assert again.findings == sampler.findings
     np.testing.assert_array_equal(again(FRESH, 50), sampler(FRESH, 50))
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
+    rounded = Partial(network, jnp.full((2, 5_000), 1e-5))
+    assert mmjax.improve(rounded, BENT, workdir=workdir, **SMALL).findings == sampler.findings
     mmjax.improve(FLOW, BENT[1:], workdir=workdir, **SMALL | {"budget": 1})
     assert len(list(workdir.iterdir())) == 2
 

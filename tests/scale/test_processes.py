@@ -2,11 +2,15 @@
 
 import json
 import os
+import re
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
@@ -121,3 +125,29 @@ def test_a_cluster_script_passes_arguments_on_as_they_are(script, first, tmp_pat
     got = (tmp_path / "got").read_text().splitlines()
     assert got == ["-m", "mmjax.main", *arguments, "--distributed"]
     assert not (tmp_path / "ran").exists()
+
+
+OWN_ROWS = """
+import sys
+import numpy as np
+from mmjax import processes
+from mmjax.data.batches import shuffled
+from mmjax.devices import spread
+
+processes.join(sys.argv[1], 2, int(sys.argv[2]))
+for epoch in range(2):
+    print("rows", *spread(shuffled(0, 12, 12 * epoch, 12 * epoch + 12)).addressable_data(0))
+"""
+
+
+def test_two_processes_train_on_disjoint_rows_that_each_epoch_shuffles_anew():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    run = partial(python, "-c", OWN_ROWS, address, JAX_PLATFORMS="cpu", no_grpc_proxy="127.0.0.1")
+    with ThreadPoolExecutor(2) as pool:
+        outputs = [re.findall(r"rows (.*)", each.stdout) for each in pool.map(run, "01")]
+    rows = np.array([[line.split() for line in lines] for lines in outputs], int)
+    assert rows.shape == (2, 2, 6)
+    for epoch in range(2):
+        assert sorted(rows[:, epoch].flat) == list(range(12))
+    assert set(rows[0, 0]) != set(rows[0, 1])

@@ -25,10 +25,12 @@ from mmjax.fitting.improve.transport import Transport, affordable_stages, fitted
 from mmjax.fitting.trials import Entry, Plan, with_plan
 from mmjax.flows.adapters import calls_in
 from mmjax.flows.solvers import FIXED_STEP_SOLVERS
+from mmjax.pretrained.own import as_probed_before
 from mmjax.processes import by_leader, several
 from mmjax.randomness import seed_of
 from mmjax.sampling.sampler import Sampler
-from mmjax.storage.files import own_folder
+from mmjax.storage.files import own_folder, read_record
+from mmjax.storage.paths import as_path
 from mmjax.storage.tensors import digest
 
 # The most of the budget that the flow's steps give up for a transport, and for a denoiser.
@@ -86,12 +88,17 @@ def improve(
         _log.warning("The result can be used, but not saved. %s", error)
     solvers = [name for name in FIXED_STEP_SOLVERS if name in solvers]
     inputs = {"probe": outputs, "budget": float(budget), "solvers": solvers}
-    inputs |= _identity(problem, referee) if workdir else {}
+    if workdir:
+        records = sorted(as_path(workdir).glob("improve-*/probe.json"))
+        earlier = (read_record(path)["value"] for path in records)
+        inputs |= _identity(problem, referee) | {"probe": as_probed_before(outputs, earlier)}
     with (
         tempfile.TemporaryDirectory() as scratch,
         own_folder(workdir or scratch, "improve", by_leader(lambda: inputs)) as folder,
     ):
-        sampler = _search(replace(problem, folder=folder), referee, budget, solvers)
+        problem = replace(problem, folder=folder)
+        problem.remember("probe", lambda: inputs["probe"])
+        sampler = _search(problem, referee, budget, solvers)
     _log.log(logging.INFO if sampler.findings.helped else logging.WARNING, "%s", sampler.findings)
     return sampler
 
