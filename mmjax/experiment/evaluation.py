@@ -14,6 +14,7 @@ from jaxtyping import PRNGKeyArray
 from mmjax.experiment.candidates import Candidate, base_candidate, plain_rivals
 from mmjax.experiment.context import Context, Starts, Trained
 from mmjax.experiment.correctors import CORRECTORS
+from mmjax.experiment.improving import IMPROVED
 from mmjax.experiment.schedules import Schedules
 from mmjax.experiment.scoring import Scorer
 from mmjax.experiment.workdir import in_use, stage
@@ -52,7 +53,9 @@ def evaluate(
 
     plain = [row for row in rows if row["corrector"] is None]
     for row in rows:
-        affordable = [rival for rival in plain if rival["cost"] <= row["cost"]]
+        # What improve leaves of its budget is no reason to give it a weaker rival.
+        allowed = config.improve.budget if row["name"].endswith(f"+{IMPROVED}") else row["cost"]
+        affordable = [rival for rival in plain if rival["cost"] <= allowed]
         best = min(affordable or plain, key=lambda rival: rival["metrics"]["fd"])
         row["baseline"] = best["name"] if row["corrector"] else None
     return {

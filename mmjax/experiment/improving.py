@@ -19,6 +19,8 @@ from mmjax.flows.integrate import Grid, time_grid
 from mmjax.metrics.components import leave_detail
 from mmjax.storage.tensors import digest
 
+# What its row's name ends in.
+IMPROVED = "improved"
 _SAMPLER = "sampler.safetensors"
 
 

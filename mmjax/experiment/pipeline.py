@@ -30,7 +30,7 @@ from mmjax.experiment.evaluation import evaluate
 from mmjax.experiment.features import load_features
 from mmjax.experiment.flow import fit_flow, flow_name, flow_stage, import_flow
 from mmjax.experiment.frozen import Frozen, find_flow
-from mmjax.experiment.improving import improve_flow
+from mmjax.experiment.improving import IMPROVED, improve_flow
 from mmjax.experiment.report.page import render_report
 from mmjax.experiment.schedules import Schedules, choose_schedules
 from mmjax.experiment.studies import STUDIES, study_configs
@@ -133,7 +133,7 @@ def _correct(run: Context, flow: Trained) -> tuple[dict[str, Trained], dict[str,
     summary = None
     if run.config.improve.budget:
         found, plain, more, folder, summary = improve_flow(run, flow)
-        corrected = schedules.corrected | ({"improved": found} if found.plan else {})
+        corrected = schedules.corrected | ({IMPROVED: found} if found.plan else {})
         schedules = Schedules(corrected, found, schedules.tuning, (plain,))
         correctors, networks["improve"] = correctors | more, folder.name
     results = evaluate(run, flow, correctors, schedules) | in_use(improve=summary)

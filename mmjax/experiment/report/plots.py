@@ -15,6 +15,8 @@ from mmjax.experiment.report.table import study_rows
 from mmjax.fitting.trials import Plan
 
 TIMES_SHOWN = 6
+# Where a logarithmic axis has ticks in each decade, up to each span.
+_TICKS = [(10, (1, 2, 3, 4, 6, 8)), (300, (1, 2, 5)), (np.inf, (1,))]
 _ALONG = {"cost": "cost (flow evaluations)", "nfe": "NFE", "step": "last corrected step"}
 
 
@@ -151,6 +153,6 @@ def _axes(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
 def _plain_log_ticks(*log_axes: Axis) -> None:
     for axis in log_axes:
         low, high = axis.get_view_interval()
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+        axis.set_major_locator(LogLocator(subs=next(s for span, s in _TICKS if high / low < span)))
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter(NullFormatter())

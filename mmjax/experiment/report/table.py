@@ -6,6 +6,7 @@ from tabulate import tabulate
 
 # A terminal has no room for these.
 _PAGE_ONLY = ("ms/sample", "Precision", "SWD")
+_FIRST = ("Setting", "Sampler", "Cost", "FD", "FID", "Change", "Best plain", "Its FD", "Its FID")
 
 
 def is_sliced(results: dict[str, Any]) -> bool:
@@ -51,7 +52,9 @@ def study_columns(results: dict[str, Any], study: dict[str, Any]) -> dict[str, l
 
 def _as_columns(lines: list[dict[str, str]]) -> dict[str, list[str]]:
     names = dict.fromkeys(name for line in (max(lines, key=len), *lines) for name in line)
-    return {name: [line.get(name, "") for line in lines] for name in names}
+    # The verdict comes first, so that a narrow screen shows it.
+    ordered = [name for name in dict.fromkeys([*_FIRST, *names]) if name in names]
+    return {name: [line.get(name, "") for line in lines] for name in ordered}
 
 
 def _lines(results: dict[str, Any], rows: list[dict[str, Any]]) -> list[dict[str, str]]:
