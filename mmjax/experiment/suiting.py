@@ -12,8 +12,8 @@ from mmjax.fitting.improve.problem import FEWEST
 AUTO = "auto"
 # An MLP does better on images up to this many numbers, such as 12 x 12 grey ones.
 _MOST_FOR_AN_MLP = 144
-# A UNet folds pixels into channels until its first level is at most this wide.
-_FOLDED_SIDE = 16
+# A UNet folds pixels into channels down to this side, while they still fit through its width.
+_FOLDED_SIDE, _FOLDED_CHANNELS = 8, 48
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +26,8 @@ def suit_to_data(config: ConfigDict, splits: Splits) -> None:
         config.improve.budget = 0.0
     for net in (config[name].net for name in NETWORKS if config[name].net.kind == AUTO):
         if len(shape) == 3 and math.prod(shape) > _MOST_FOR_AN_MLP:
-            fold = max(2, math.ceil(max(shape[:2]) / _FOLDED_SIDE))
+            widest = math.isqrt(_FOLDED_CHANNELS // shape[2])
+            fold = min(math.ceil(max(shape[:2]) / _FOLDED_SIDE), widest)
             net.kind, sizes = "unet", {"width": 64, "depth": 1, "fold": fold}
         else:
             net.kind, sizes = (

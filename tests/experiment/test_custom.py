@@ -65,8 +65,9 @@ def test_a_lost_rare_population_shows_in_recall(tmp_path):
     [
         ((30,), 200, ("mlp", 128, 1, 8)),
         ((8, 8, 1), 200, ("mlp", 128, 1, 8)),
-        ((23, 17, 3), 40, ("unet", 64, 2, 0)),
-        ((24, 40, 1), 200, ("unet", 64, 3, 8)),
+        ((23, 17, 3), 40, ("unet", 64, 3, 0)),
+        ((24, 40, 1), 200, ("unet", 64, 5, 8)),
+        ((64, 64, 3), 200, ("unet", 64, 4, 8)),
     ],
 )
 def test_the_network_suits_the_data_and_keeps_what_the_user_set(shape, count, expected):
