@@ -18,7 +18,7 @@ from mmjax.data.pictures import RGB, as_rgb, grey_if_all_are, is_deep, of_one_si
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
-_HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
+_HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 # The first of these that lies beside "train" is the test split.
 _HELD_OUT = ("test", "val", "valid", "validation", "eval")
 _SPLIT = re.compile(

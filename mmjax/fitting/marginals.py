@@ -1,5 +1,7 @@
 """Marginals in bulk: solved in batches into a store that resumes, and read back as batches."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -60,6 +62,13 @@ def fill_store(
             chunk = ends(start, stop)
             store.append(solve_paths(sampler, chunk, steps, backwards=backwards, batch_size=size))
             bar.update(stop - start)
+            _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed chunks in each thread's heap, so the process would grow with the data."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @dataclass(frozen=True)

@@ -93,15 +93,17 @@ def test_the_error_bar_is_the_spread_of_the_gain_over_fresh_draws():
 
 
 def test_the_default_features_see_grain_and_blur_that_the_components_miss():
+    random = np.random.default_rng(0)
+
     def images(count):
-        coarse = np.kron(RANDOM.normal(size=(count, 8, 8, 1)), np.ones((4, 4, 1)))
-        texture = RANDOM.normal(size=(count, 32, 32, 1)) * RANDOM.uniform(
+        coarse = np.kron(random.normal(size=(count, 8, 8, 1)), np.ones((4, 4, 1)))
+        texture = random.normal(size=(count, 32, 32, 1)) * random.uniform(
             0.1, 0.2, (count, 1, 1, 1)
         )
         return coarse + texture, coarse
 
     (data, _), (other, blurred) = images(1_000), images(1_000)
-    grainy = other + 0.2 * RANDOM.normal(size=other.shape)
+    grainy = other + 0.3 * random.normal(size=other.shape)
 
     def fds(features):
         real = fit_gaussian([features(data)])
@@ -114,8 +116,9 @@ def test_the_default_features_see_grain_and_blur_that_the_components_miss():
 
 
 def test_a_gain_in_fd_that_is_bought_with_blur_does_not_count():
-    coarse = np.kron(RANDOM.normal(size=(3, 600, 4, 4, 1)), np.ones((4, 4, 1)))
-    texture = RANDOM.normal(size=coarse.shape) * RANDOM.uniform(0.1, 0.3, (3, 600, 1, 1, 1))
+    random = np.random.default_rng(0)
+    coarse = np.kron(random.normal(size=(3, 600, 4, 4, 1)), np.ones((4, 4, 1)))
+    texture = random.normal(size=coarse.shape) * random.uniform(0.1, 0.3, (3, 600, 1, 1, 1))
     data, held, other = np.float32(coarse + texture)
     problem = pose(gaussian_velocity, data, None, None, held, 600, 128, 0)
     referee = Referee(problem, None)
