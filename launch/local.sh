@@ -9,10 +9,10 @@ python=${PYTHON:-python3}
 port=$("$python" -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
 
 pids=()
-stop() { kill "-$1" "${pids[@]}" 2>/dev/null || true; }
-trap 'stop TERM' TERM
+signal=TERM
+trap 'kill -TERM "${pids[@]}" 2>/dev/null || true' TERM
 # A first Ctrl-C lets them save, and a second doesn't.
-trap 'stop TERM; trap "stop KILL" INT' INT
+trap 'kill "-$signal" "${pids[@]}" 2>/dev/null || true; signal=KILL' INT
 for ((id = 0; id < count; id++)); do
   JAX_LOCAL_DEVICE_IDS=$id no_grpc_proxy=127.0.0.1 "$python" -m mmjax.main "$@" \
     --coordinator="127.0.0.1:$port" --processes="$count" --process-id="$id" &
