@@ -37,7 +37,9 @@ def find_header(rows: Head, reading: Reading) -> tuple[list[str], int]:
     above = _just_above(first, rows)
     for line in above:
         # pandas leaves its row names unnamed, and R leaves out even their empty name.
-        names = [""] * (len(rows[line]) == width - 1 > 1 and _count_rows(first, rows)) + rows[line]
+        names = [""] * (len(rows[line]) == width - 1 > 1 and _has_row_names(first, rows)) + rows[
+            line
+        ]
         if (numeric - {0} or numeric) <= {place for place, name in enumerate(names) if name}:
             return [names[0].removeprefix("# "), *names[1:]], line + 1
     if _is_header(first, rows, reading):
@@ -65,7 +67,7 @@ def _just_above(first: int, rows: Head) -> list[int]:
     return block
 
 
-def _count_rows(first: int, rows: Head) -> bool:
+def _has_row_names(first: int, rows: Head) -> bool:
     """Whether the first column, from that line on, is row names: text, or 0, 1, 2 or 1, 2, 3."""
     cells = [row[0] for line, row in rows.items() if line >= first]
     counts = ([str(n + start) for n in range(len(cells))] for start in (0, 1))
@@ -80,7 +82,7 @@ def _is_header(first: int, rows: Head, reading: Reading) -> bool:
         reading.header == "yes"
         or row == list(reading.columns)
         or any(cell in asked and not cell.isdigit() for cell in row if cell)
-        or (others and not row[0] and _count_rows(first + 1, rows))
+        or (others and not row[0] and _has_row_names(first + 1, rows))
     ):
         return True
     if not any(

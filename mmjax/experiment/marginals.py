@@ -30,7 +30,7 @@ def marginal_inputs(run: Context, flow: str, side: str, steps: tuple[int, ...]) 
         "steps": run.config.sampler.steps,
         "at_steps": steps,
         "count": _path_count(run, side),
-    } | in_use(interpolated=side == "backward" and run.config.marginals.interpolate)
+    } | in_use(interpolated=_interpolated(run, side))
 
 
 def store_inputs(
@@ -44,8 +44,8 @@ def store_inputs(
 
     That is the one of fewest times that is finished or `planned`, and else a new one.
     """
-    inputs = marginal_inputs(run, flow, side, steps)
-    needed = _needed_steps(run, steps, inputs.pop("interpolated", False))
+    inputs, needed = marginal_inputs(run, flow, side, steps), _needed_steps(run, side, steps)
+    inputs.pop("interpolated", None)
     finished = [
         earlier
         for earlier in earlier_inputs(run.workdir, side)
@@ -65,12 +65,7 @@ def marginals(
 ) -> Marginals:
     """Returns those marginals, solving whatever is not yet stored."""
     config, inputs = run.config, store_inputs(run, flow.name, side, steps)
-    interpolated = "interpolated" in marginal_inputs(run, flow.name, side, steps)
-    needed, stored, count = (
-        _needed_steps(run, steps, interpolated),
-        inputs["at_steps"],
-        inputs["count"],
-    )
+    stored, count = inputs["at_steps"], inputs["count"]
     folder = stage(run.workdir, side, inputs)
     store = MarginalStore(folder, (len(stored), count, *run.units.shape))
 
@@ -80,7 +75,8 @@ def marginals(
     fill_store(store, sampler, paths, stored, backwards=backwards, batch_size=config.batch_size)
     times = np.asarray(time_grid(config.sampler.steps))[list(steps)]
     classes = paths.classes if labelled else None
-    return Marginals(store, times, np.searchsorted(stored, needed), interpolated, classes)
+    columns = np.searchsorted(stored, _needed_steps(run, side, steps))
+    return Marginals(store, times, columns, _interpolated(run, side), classes)
 
 
 class PathEnds:
@@ -104,8 +100,12 @@ class PathEnds:
         return self.origin.start(key, np.arange(start, stop), run.units.shape).x, classes
 
 
-def _needed_steps(run: Context, steps: tuple[int, ...], interpolated: bool) -> tuple[int, ...]:
-    return (0, run.config.sampler.steps) if interpolated else steps
+def _interpolated(run: Context, side: str) -> bool:
+    return side == "backward" and run.config.marginals.interpolate
+
+
+def _needed_steps(run: Context, side: str, steps: tuple[int, ...]) -> tuple[int, ...]:
+    return (0, run.config.sampler.steps) if _interpolated(run, side) else steps
 
 
 def _path_count(run: Context, side: str) -> int:

@@ -10,7 +10,7 @@ from mmjax.experiment.config.defaults import NETWORKS
 from mmjax.fitting.improve.problem import FEWEST
 
 AUTO = "auto"
-# An MLP does better on images up to this many numbers, such as 12 x 12 grey ones.
+# Images of up to this many numbers, such as 12 x 12 grey ones, are treated as rows.
 _MOST_FOR_AN_MLP = 144
 # A UNet folds pixels into channels down to this side, while they still fit through its width.
 _FOLDED_SIDE, _FOLDED_CHANNELS = 8, 48

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
 from mmjax.devices import on_each, padded_rows, spread, whole_shares
 from mmjax.fields import Arguments, Scalar
+from mmjax.fitting.bulk import even_batch_size
 from mmjax.nets.precision import apply_in_bfloat16, has_bfloat16
 
 # `loss(network, key, *batch)` returns named terms, whose sum is minimised. It is given one example
@@ -87,8 +88,7 @@ class Trainer:
     @property
     def part_size(self) -> int:
         size = self.recipe.batch_size
-        count = -(-size // (self.microbatch * jax.device_count() or size))
-        return whole_shares(-(-size // count))
+        return whole_shares(even_batch_size(size, self.microbatch * jax.device_count() or size))
 
     def step(self, state: State, step: int, parts: list[PyTree]) -> tuple[State, Metrics]:
         """Takes step number `step`, from 1. It uses up `state`."""

@@ -18,7 +18,7 @@ Kernel: TypeAlias = Float[Array, "rows columns inputs outputs"]
 
 _BORDERS = {"VALID": 0, "SAME": 1, ((1, 1), (1, 1)): 1}
 _TILE, _SPAN = 4, 6
-# With infinity, six points. These round five times less than whole numbers do.
+# With infinity, six points. Being near 1 in size, their powers stay small.
 _POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
 # With fewer, moving the data takes longer than multiplying it.
 LEAST_CHANNELS = 64
