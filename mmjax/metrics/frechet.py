@@ -22,19 +22,21 @@ class Gaussian(NamedTuple):
 
 def fit_gaussian(batches: Iterable[Float[np.ndarray, "batch features"]]) -> Gaussian:
     """Returns the mean and unbiased covariance of all rows, holding at most 3 a feature."""
-    count, mean = 0, np.zeros(())
+    count, mean, scatter = 0, np.zeros(()), np.zeros(())
     blocks: list[np.ndarray] = []
     for batch in batches:
+        if sum(map(len, blocks)) > 2 * mean.size:
+            scatter, blocks = scatter + _scatter(blocks), []
         batch_mean, total = batch.mean(axis=0, dtype=np.float64), count + len(batch)
         # One more row accounts for the gap between this batch's mean and the mean so far.
         gap = np.sqrt(count * len(batch) / total) * (batch_mean - mean)
         blocks += [batch - batch_mean, gap[None]]
         count, mean = total, mean + (batch_mean - mean) * len(batch) / total
-        if sum(map(len, blocks)) > 3 * len(mean):
-            blocks = [_compressed(blocks)]
     if count < 2:
         raise UserError(f"A Fréchet distance needs at least 2 examples a side, not {count}.")
-    return Gaussian(mean, _compressed(blocks) / np.sqrt(count - 1))
+    few = not scatter.ndim and sum(map(len, blocks)) <= len(mean)
+    factor = np.concatenate(blocks) if few else _factor(scatter + _scatter(blocks))
+    return Gaussian(mean, factor / np.sqrt(count - 1))
 
 
 def frechet_distance(a: Gaussian, b: Gaussian) -> float:
@@ -44,10 +46,12 @@ def frechet_distance(a: Gaussian, b: Gaussian) -> float:
     return float(np.sum((a.mean - b.mean) ** 2) + max(spread, 0))
 
 
-def _compressed(blocks: list[np.ndarray]) -> Float[np.ndarray, "rank features"]:
+def _scatter(blocks: list[np.ndarray]) -> Float[np.ndarray, "features features"]:
     rows = np.concatenate(blocks)
-    if len(rows) <= rows.shape[1]:
-        return rows
-    # Cholesky's factor, with the pivoting that a singular covariance needs.
-    factor, order, rank, _ = dpstrf(rows.T @ rows)
-    return np.triu(factor[: max(rank, 1)])[:, np.argsort(order)]
+    return rows.T @ rows
+
+
+def _factor(scatter: Float[np.ndarray, "features features"]) -> Float[np.ndarray, "rank features"]:
+    """Cholesky's factor, with the pivoting that a singular covariance needs."""
+    factor, order, rank, _ = dpstrf(scatter.T, overwrite_a=True)
+    return np.triu(factor[: max(rank, 1)]).take(np.argsort(order), axis=1)
