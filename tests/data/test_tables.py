@@ -106,6 +106,7 @@ def test_ids_are_left_out_and_labels_kept_by_name_or_number(read):
         ("a;b\n1.234;2\n5.678;3\n", "1.234.*data.decimal"),
         ("2019,2020\n1.5,0.5\n2.5,1.5\n", "line 1 may be.*data.header"),
         ("value\n1,5\n2,25\n3,5\n", "line 1 doesn't name"),
+        ("7,5\n2,05\n-3,25\n", "commas may be decimal.*data.decimal"),
         ("2019,2020,2021\n1,5,9\n7,3,4\n", "line 1 may be"),
         ("4000,3998,3996\n1,5,8\n7,3,4\n", "line 1 may be"),
         ("NA,NA\n1.5,2\n3,4\n", "line 1 has 'NA'"),
@@ -125,6 +126,8 @@ def test_the_setting_that_a_message_names_decides(read):
     assert read('a\n"1,234"\n', decimal="comma").train.examples == pytest.approx(1.234)
     assert read('a\n"1,234"\n', decimal="point").train.examples == 1234
     assert read("mass\n1,5\n2,25\n", decimal="comma").train.examples.tolist() == [[1.5], [2.25]]
+    assert read("7,5\n2,05\n", decimal="comma").train.examples[:, 0] == pytest.approx([7.5, 2.05])
+    assert read("7,5\n2,01\n", decimal="point").train.examples.tolist() == [[7, 5], [2, 1]]
     assert read("a,b\n1.234,2\n", decimal="comma").train.examples[0, 0] == pytest.approx(1.234)
     assert read(",0\n0,0.5\n1,0.25\n").train.examples.tolist() == [[0.5], [0.25]]
     years = "2019,2020\n1.5,0.5\n2.5,1.5\n"
