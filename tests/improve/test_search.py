@@ -81,6 +81,15 @@ def test_corrections_that_the_validation_data_dislikes_are_dropped(caplog):
     assert "returned as it is" in caplog.text
 
 
+def test_a_flow_that_varies_too_little_does_not_pass_for_real_on_few_examples():
+    data = MEAN + 1.3 * STD * np.random.default_rng(0).standard_normal((300, 64), np.float32)
+    options = SMALL | {"count": 400, "solvers": ["ab2"]}
+    findings = mmjax.improve(gaussian_velocity, data, **options).findings
+    assert findings.plain.fd < findings.real.fd
+    assert findings.plain.recall < findings.real.recall - 0.2
+    assert "already scores" not in str(findings)
+
+
 def test_a_flow_too_cheap_for_any_transport_says_so_and_a_bound_module_compiles_once():
     class Flow(nn.Module):
         def __call__(self, t, x):

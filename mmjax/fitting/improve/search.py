@@ -16,7 +16,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from mmjax.errors import UserError, look_up
 from mmjax.fields import BatchLike, Field, hashable
 from mmjax.fitting.bulk import DivergenceError
-from mmjax.fitting.improve.corrections import correctors, find_plan
+from mmjax.fitting.improve.corrections import correctors, find_plan, shortfall
 from mmjax.fitting.improve.improved import Findings, Improved, as_literal, probe
 from mmjax.fitting.improve.plain import PlainSamplers, Ranked
 from mmjax.fitting.improve.problem import FEWEST, Problem, pose
@@ -118,7 +118,8 @@ def _search(problem: Problem, referee: Referee, budget: float, solvers: list[str
     whole, real, as_many = (Verdict(*verdict) for verdict in found)
     base, plan, transport, corrected = plain, Plan(), None, None
     reason = "it already scores as real data does"
-    if as_many.fd > real.fd:
+    # An FD on few examples favours samples that vary too little, which recall shows.
+    if as_many.fd > real.fd or shortfall(as_many, real, real, len(problem.validation.x)):
         base, transport = _base(problem, plains, ranked, plain, budget)
         fields = correctors(problem.velocity, transport)
         entries = problem.remember(
