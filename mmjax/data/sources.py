@@ -10,12 +10,12 @@ from typing import Any
 
 from mmjax.data import arrays, cifar, folders, idx, imagenet
 from mmjax.data.builtin import BUILTIN
-from mmjax.data.dataset import Dataset, Source, concatenate
+from mmjax.data.dataset import Dataset, Source
 from mmjax.data.downloads import DOWNLOADS, fetch
 from mmjax.data.reading import Reading, checked_reading
-from mmjax.data.splits import split_source
+from mmjax.data.splits import load_split
 from mmjax.data.tfds import read_tfds
-from mmjax.errors import UserError, explaining, look_up
+from mmjax.errors import UserError, explaining
 
 _TFDS = "tfds:"
 _TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
@@ -59,11 +59,8 @@ def load_data(source: str | Path, split: str | None = None, **options: Any) -> D
         **options: Those of `Reading`, such as `image_size`, `crop` and `label_column`.
     """
     found = read_source(source, **options)
-    if split is not None:
-        return look_up(split_source(found)._asdict(), split, "split").load()
-    if found.test is None and str(source).lower().endswith(".npy"):
-        return found.train
-    return concatenate([part for part in (found.train, found.test) if part])
+    mapped = split is None and str(source).lower().endswith(".npy")
+    return found.train if mapped else load_split(found, split)
 
 
 def read_source(source: str | Path, **options: Any) -> Source:

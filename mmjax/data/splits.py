@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmjax.data.dataset import Source, Subset
+from mmjax.data.dataset import Dataset, Source, Subset, concatenate
+from mmjax.errors import look_up
 
 VALIDATION_FRACTION = 0.15
 _TEST_FRACTION = 0.2
@@ -29,3 +30,12 @@ def split_source(source: Source, validation_fraction: float = VALIDATION_FRACTIO
         test = Subset.whole(source.test)
     held, order = np.split(order, [min(round(validation_fraction * len(order)), _MAX_VALIDATION)])
     return Splits(Subset(source.train, order), Subset(source.train, held), test)
+
+
+def load_split(
+    source: Source, split: str | None, validation_fraction: float = VALIDATION_FRACTION
+) -> Dataset:
+    """Reads the split of that name, or with none everything in the source's order."""
+    if split is None:
+        return concatenate([part for part in (source.train, source.test) if part])
+    return look_up(split_source(source, validation_fraction)._asdict(), split, "split").load()

@@ -94,7 +94,7 @@ def _drawer(
         if not labels:
             remedy = " Name a guided one with --row." * ("guidance" in run.config.correctors)
             raise UserError(f"The row {run.name} knows no classes, so it takes no --label.{remedy}")
-        names = [run.label_names[each] if run.label_names else str(each) for each in labels]
+        names = list(map(run.name_of, labels))
         # A folder's class is also known by its place, unless the folders' names are numbers.
         spelt = [*([] if any(map(str.isdigit, names)) else map(str, labels)), *names]
         number = look_up(

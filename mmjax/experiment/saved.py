@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 from mmjax.data.classes import ClassList
 from mmjax.data.dataset import Dataset
 from mmjax.data.reading import columns_like, reading_options
-from mmjax.data.sources import load_data, read_source
-from mmjax.data.splits import split_source
+from mmjax.data.sources import read_source
+from mmjax.data.splits import load_split
 from mmjax.data.units import Units
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.candidates import Candidate, is_conditional
@@ -41,6 +41,9 @@ class SavedRun(NamedTuple):
     columns: tuple[str, ...]
     label_names: tuple[str, ...]
     classes: ClassList | None = None
+
+    def name_of(self, label: Any) -> str:
+        return self.label_names[label] if self.label_names else str(label)
 
 
 def load(
@@ -104,15 +107,13 @@ def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -
     options["columns"] = columns_like(run.columns, shape)
     if run.units.images:
         options |= {"image_size": shape[0] if shape[0] == shape[1] else 0, "max_side": 0}
-    examples, labels = (
-        load_data(source, **options) if split is None else _split(source, split, run, options)
-    )
+    found = read_source(source, **options)
+    examples, labels = load_split(found, split, run.config.data.validation_fraction)
+    if run.classes and found.label_names and labels is not None:
+        # A folder numbers its classes by their places, which differ if it has only some of them.
+        known = {run.name_of(label): label for label in run.classes.labels}
+        labels = np.array([look_up(known, found.label_names[n], "class") for n in labels])
     # A folder of grey pictures is read with one channel, even for a flow of three.
     if examples.shape[1:] not in (shape, (*shape[:2], 1)):
         raise UserError(f"This run takes examples of shape {shape}, not {examples.shape[1:]}.")
     return Dataset(np.broadcast_to(examples, (len(examples), *shape)), labels)
-
-
-def _split(source: str | Path, split: str, run: SavedRun, options: dict[str, Any]) -> Dataset:
-    splits = split_source(read_source(source, **options), run.config.data.validation_fraction)
-    return look_up(splits._asdict(), split, "split").load()

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 import mmjax
 from mmjax import UserError
@@ -101,3 +102,25 @@ def test_a_flow_between_data_sets_carries_each_held_out_point_once(config, tmp_p
         mmjax.generate("run", "b.npz", count=121)
     with pytest.raises(UserError, match="no density"):
         mmjax.invert_data("run", "two.npz", "b.npz", trace="exact")
+
+
+def test_a_folder_with_some_of_the_classes_is_inverted_under_their_names(config, tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 100, (60, 2, 2), np.uint8)
+    for number, picture in enumerate(pixels):
+        name, lift = [("dark", 0), ("light", 150)][number % 2]
+        for folder in ["both", "one"][: 1 + number % 2]:
+            (tmp_path / folder / name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(picture + np.uint8(lift)).save(f"{folder}/{name}/{number}.png")
+    config.data.source, config.flow.conditional, config.correctors = "both", True, ()
+    config.flow.update(train_steps=50, batch_size=16)
+    mmjax.run(config, "run")
+
+    def latents(folder):
+        options = {"solver": "euler", "steps": 2, "batch_size": 30, "overwrite": True}
+        mmjax.invert_data("run", folder, "a.npz", **options)
+        return np.load("a.npz")["latents"]
+
+    np.testing.assert_allclose(latents("one"), latents("both")[30:], atol=1e-5)
+    (tmp_path / "one/light").rename(tmp_path / "one/pale")
+    with pytest.raises(UserError, match=r"'pale'.*dark, light"):
+        latents("one")
