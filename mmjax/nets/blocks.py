@@ -1,7 +1,8 @@
 """The blocks of a diffusion UNet, with the arithmetic of torchcfm's and diffusers'."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import flax.linen as nn
 import jax
@@ -15,6 +16,7 @@ from mmjax.nets.precision import has_tensor_cores
 
 # A scalar time gives one row, which the whole batch shares.
 Embedding: TypeAlias = Float[Array, "#batch features"]
+Heads: TypeAlias = Float[Array, "batch pixels heads channels"]
 
 # The channels of a head that cuDNN's attention takes.
 _FUSED = range(8, 129, 8)
@@ -91,8 +93,18 @@ class AttentionBlock(nn.Module):
         qkv = nn.Dense(3 * channels, name="qkv")(self.normalise(x, "norm"))
         # Each head's query, key and value lie together: the order of the released checkpoints.
         qkv = qkv.reshape(batch, height * width, self.heads, 3, channels // self.heads)
-        query, key, value = jnp.unstack(qkv, axis=3)
-        fused = query.dtype == jnp.bfloat16 and query.shape[-1] in _FUSED and has_tensor_cores()
-        kernel: Literal["cudnn", "xla"] = "cudnn" if fused else "xla"
-        h = jax.nn.dot_product_attention(query, key, value, implementation=kernel).reshape(x.shape)
+        h = attend(*jnp.unstack(qkv, axis=3)).reshape(x.shape)
         return x + nn.Dense(channels, kernel_init=nn.initializers.zeros, name="out")(h)
+
+
+def attend(query: Heads, key: Heads, value: Heads) -> Heads:
+    """Scaled dot-product attention. Unfused, it takes half the time of JAX's own on a CPU."""
+    if query.dtype == jnp.bfloat16 and query.shape[-1] in _FUSED and has_tensor_cores():
+        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
+    wide = jnp.promote_types(query.dtype, jnp.float32)
+    logits = jnp.matmul(query, key.mT, preferred_element_type=wide) / math.sqrt(key.shape[-1])
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+    # Dividing last spares a pass over all pairs of pixels.
+    mixed = weights.astype(value.dtype) @ value / weights.sum(axis=-1, keepdims=True)
+    return mixed.astype(value.dtype).swapaxes(1, 2)

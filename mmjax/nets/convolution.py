@@ -4,6 +4,7 @@ Winograd's F(4x4, 3x3) sees it as a product of polynomials. A tile of 4x4 output
 matrix product over the channels at each of 6x6 points, where the direct form needs 9 x 16.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
+from jax.lax import optimization_barrier
 from jaxtyping import Array, Float
 
 Maps: TypeAlias = Float[Array, "batch height width channels"]
@@ -30,7 +32,7 @@ def _evaluation(terms: int) -> Float[np.ndarray, "6 terms"]:
 
 _INPUT = np.linalg.inv(_evaluation(_SPAN)).T.round(12)
 _KERNEL = np.kron(_evaluation(3), _evaluation(3))
-_OUTPUT = np.kron(_evaluation(_TILE), _evaluation(_TILE)).T
+_OUTPUT = _evaluation(_TILE).T
 
 
 def convolve(
@@ -60,25 +62,27 @@ def _by_patches(border: int, x: Maps, kernel: Kernel) -> Maps:
 
 @jax.jit(static_argnums=0)
 def _winograd(border: int, x: Maps, kernel: Kernel) -> Maps:
-    (height, width), inputs = (side + 2 * border - 2 for side in x.shape[1:3]), x.shape[3]
+    height, width = (side + 2 * border - 2 for side in x.shape[1:3])
     to_whole_tiles = [(border, border + -side % _TILE) for side in (height, width)]
     x = jnp.pad(x, [(0, 0), *to_whole_tiles, (0, 0)])
-    # Without the barrier, XLA works out each of these six times.
-    across = jax.lax.optimization_barrier(_transform(x, axis=2))
-    tiles = _transform(across, axis=2)
-    weights = (_KERNEL.astype(x.dtype) @ kernel.reshape(9, -1)).reshape(_SPAN**2, inputs, -1)
-    products = tiles.reshape(_SPAN**2, -1, inputs) @ weights
-    y = _OUTPUT.astype(x.dtype) @ products.reshape(_SPAN**2, -1)
-    y = y.reshape(_TILE, _TILE, *tiles.shape[2:5], -1)
-    return rearrange(y, "i j b h w c -> b (h i) (w j) c")[:, :height, :width]
+    # Without the barriers, XLA works out each sum again wherever it is read.
+    x = optimization_barrier(_combine(_INPUT, _tile_pixels(x, axis=2), 0))
+    tiles = _combine(_INPUT, _tile_pixels(x, axis=2), 0)
+    weights = _KERNEL.astype(x.dtype) @ kernel.reshape(9, -1)
+    # The tiles' axes stay apart: under vmap, merging them would move the whole array.
+    y = jnp.einsum("ijbhwc,ijco->ijbhwo", tiles, weights.reshape(_SPAN, _SPAN, *kernel.shape[2:]))
+    y = optimization_barrier(_combine(_OUTPUT, jnp.unstack(y, axis=1), 4))
+    y = _combine(_OUTPUT, jnp.unstack(y), 2)
+    return rearrange(y, "b h i w j c -> b (h i) (w j) c")[:, :height, :width]
 
 
-def _transform(x: Array, axis: int) -> Array:
-    """Returns, along a new first axis, the six values of each tile along `axis`."""
-    tiles = x.shape[axis] // _TILE
-    stop = _TILE * (tiles - 1) + 1
-    pixels = [jax.lax.slice_in_dim(x, n, n + stop, _TILE, axis) for n in range(_SPAN)]
-    sums = (
-        [w * pixel for w, pixel in zip(row, pixels, strict=True) if w] for row in _INPUT.tolist()
-    )
-    return jnp.stack([sum(rest, first) for first, *rest in sums])
+def _tile_pixels(x: Array, axis: int) -> list[Array]:
+    """Returns the first pixel of every tile along `axis`, then the second, up to the sixth."""
+    stop = x.shape[axis] - _SPAN + 1
+    return [jax.lax.slice_in_dim(x, n, n + stop, _TILE, axis) for n in range(_SPAN)]
+
+
+def _combine(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
+    """Stacks `matrix @ parts` along `axis`. As sums, neither it nor its gradient transposes."""
+    rows = ([w * part for w, part in zip(row, parts, strict=True) if w] for row in matrix.tolist())
+    return jnp.stack([sum(rest, first) for first, *rest in rows], axis)

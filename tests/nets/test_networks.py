@@ -5,6 +5,7 @@ import pytest
 
 import mmjax
 from mmjax.experiment.networks import build_net
+from mmjax.nets.blocks import attend
 from mmjax.nets.classifier import Classifier
 from mmjax.nets.mlp import MLP
 from mmjax.nets.unet import UNet
@@ -41,3 +42,17 @@ def test_each_example_gets_its_own_time_and_dropout_needs_a_key(net):
     np.testing.assert_allclose(together[0], early[0], atol=1e-4)
     assert not np.allclose(together[1], early[1], atol=1e-3)
     assert not np.allclose(together, apply(weights, times, x, rngs={"dropout": KEY}), atol=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
+def test_attention_has_the_values_and_gradients_of_jaxs_own(dtype, tolerance):
+    parts = 3 * jax.random.normal(jax.random.key(0), (3, 2, 16, 3, 8), dtype)
+
+    def outputs(attention):
+        y, backwards = jax.vjp(attention, *parts)
+        return y, *backwards(y)
+
+    for found, expected in zip(*map(outputs, (attend, jax.nn.dot_product_attention)), strict=True):
+        assert found.dtype == dtype
+        found, expected = np.float32(found), np.float32(expected)
+        np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
