@@ -177,7 +177,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
         "--id-columns", nargs="+", default=(), help="the reference's, to leave out"
     )
     compare.add_argument(
-        "--pixel-range", nargs=2, type=float, default=(), help="its black and white"
+        "--pixel-range", nargs=2, type=float, default=(), help="both sides' black and white"
     )
     for name in ("channels", "header", "decimal"):
         compare.add_argument(f"--{name}", default="", help=f"as the setting data.{name}")

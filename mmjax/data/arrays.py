@@ -132,11 +132,29 @@ def _channels_last(images: np.ndarray, channels: str) -> np.ndarray:
 
 
 def _images(pixels: np.ndarray, reading: Reading) -> Examples:
-    if pixels.dtype == np.uint8 and not reading.pixel_range:
+    pixel_range = reading.pixel_range
+    if pixels.dtype == np.uint8 and not _is_for_bytes(pixel_range, pixels):
         return pixels
-    extremes = _finite_range(pixels)
-    pixel_range = reading.pixel_range or _usual_range(*extremes)
+    low, high = _finite_range(pixels)
+    if not pixel_range:
+        pixel_range = (-1, 1) if _are_bright(pixels, low, high) else _usual_range(low, high)
     return _converted(pixels, lambda batch: as_uint8(batch, pixel_range))
+
+
+def _is_for_bytes(pixel_range: Sequence[float], pixels: np.ndarray) -> bool:
+    """One range may come with several files, of which only some are not 8-bit."""
+    if not pixel_range or min(pixel_range) < 0 or max(pixel_range) > 255:
+        return False
+    return max(pixel_range) > 1 or _finite_range(pixels)[1] <= 1
+
+
+def _are_bright(pixels: np.ndarray, low: float, high: float) -> bool:
+    """Grey levels in [-1, 1] are odd multiples of 1/255, which shows even if none is dark."""
+    batches = Subset.whole(Dataset(pixels)).batches
+    # A few levels may be so by chance, as 0.2 and 1 are.
+    if low < -0.5 or high > 1 or len(np.unique(next(batches()))) < 8:
+        return False
+    return all(np.all(np.abs(255 * batch.astype(np.float32) % 2 - 1) < 0.2) for batch in batches())
 
 
 def _usual_range(low: float, high: float) -> tuple[int, int]:

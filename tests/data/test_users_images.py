@@ -166,3 +166,19 @@ def test_a_phones_heic_is_read(tmp_path):
     (image,) = load_data(tmp_path).examples
     assert image.shape == (64, 96, 3)
     np.testing.assert_allclose(image[[0, -1], 0], [[200, 40, 40], [40, 40, 200]], atol=4)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_bright_images_and_bytes_read_alike_beside_others_of_their_data(tmp_path, dtype):
+    bright = np.maximum(IMAGES, 128)
+    for array in (bright / 127.5 - 1, bright / 255):
+        np.save(tmp_path / "x.npy", array.astype(dtype))
+        np.testing.assert_array_equal(load_data(tmp_path / "x.npy").examples, bright)
+    np.save(tmp_path / "x.npy", np.where(IMAGES > 128, 1, 0.2).astype(dtype))
+    assert load_data(tmp_path / "x.npy").examples.min() == 51
+    np.save(tmp_path / "x.npy", IMAGES)
+    for ends in [(-1, 1), (0, 1), (0, 4_095)]:
+        found = load_data(tmp_path / "x.npy", pixel_range=ends)
+        np.testing.assert_array_equal(found.examples, IMAGES)
+    np.save(tmp_path / "x.npy", IMAGES // 128)
+    assert load_data(tmp_path / "x.npy", pixel_range=(0, 1)).examples.max() == 255
