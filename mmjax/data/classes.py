@@ -1,5 +1,6 @@
 """A data set's labels, as the class numbers that networks take."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,9 @@ class ClassList(NamedTuple):
     def of(cls, data: Subset) -> "ClassList":
         return cls(*(part.tolist() for part in np.unique(_labels(data), return_counts=True)))
 
+    def names(self, label_names: Sequence[str]) -> list[str]:
+        return [name_of(label, label_names) for label in self.labels]
+
     def numbers(self, data: Subset) -> Int[np.ndarray, " count"]:
         """Returns the class of each example."""
         labels = _labels(data)
@@ -29,6 +33,22 @@ class ClassList(NamedTuple):
     def population(self) -> Int[np.ndarray, " count"]:
         """Returns each class as often as the training data has it."""
         return np.repeat(np.arange(len(self.labels), dtype=np.int32), self.counts)
+
+
+def name_of(label: Any, label_names: Sequence[str]) -> str:
+    """A folder's labels are places among its `label_names`. Other labels are their own names."""
+    return label_names[label] if label_names else str(label)
+
+
+def by_name(labels: Sequence[Any], label_names: Sequence[str]) -> dict[str, Any]:
+    """A folder's class is also known by its place, unless the folders' names are numbers."""
+    named = {name_of(label, label_names): label for label in labels}
+    return ({} if any(map(str.isdigit, named)) else {str(each): each for each in labels}) | named
+
+
+def are_places(names: Sequence[str]) -> bool:
+    """Whether classes are just numbered from 0, which says nothing of what they are."""
+    return list(names) == [str(n) for n in range(len(names))]
 
 
 def _labels(data: Subset) -> Int[np.ndarray, " count"]:

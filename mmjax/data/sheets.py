@@ -23,8 +23,8 @@ from mmjax.errors import UserError
 # The comma is last, since the others go with decimal commas.
 _DELIMITERS = "\t;|,"
 _ROWS_EXAMINED = 200
-# Either two columns of whole numbers or one with decimal commas, which a 1,05 makes likely.
-_ONE_COLUMN = re.compile(r"(-?\d++(,\d++)?+\s*+)++")
+# Either two columns of whole numbers, or one with decimal commas.
+_UNCLEAR = re.compile(r"(-?\d++,\d++[\r\n]*+)++")
 
 
 class Sheet(NamedTuple):
@@ -41,7 +41,10 @@ def read_sheet(path: Path, reading: Reading) -> Sheet:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         text, delimiter, decimal = _workbook(path), "\t", "point"
     else:
-        text, delimiter = _delimited(_text(path), reading.decimal)
+        text = _text(path)
+        if not reading.decimal and len(reading.columns) != 2 and _UNCLEAR.fullmatch(text):
+            raise UserError("its commas may be decimal ones. Set data.decimal to comma or point.")
+        text, delimiter = _delimited(text, reading.decimal)
         # Unquoted commas between cells can't also be decimal ones.
         decimal = "point" if delimiter == "," and '"' not in text else reading.decimal
     rows = _head(text, delimiter)
@@ -64,8 +67,6 @@ def _delimited(text: str, decimal: str) -> tuple[str, str]:
 
     only_decimal = decimal == "comma" and not re.search(r'"|\d\.\d|,[^\d]', text[:10_000])
     delimiter = max(_DELIMITERS.removesuffix("," * only_decimal), key=regular_rows)
-    if not decimal and _ONE_COLUMN.fullmatch(text) and re.search(r",0\d", text):
-        raise UserError("its commas may be decimal ones. Set data.decimal to comma or point.")
     if regular_rows(delimiter):
         return text, delimiter
     # NumPy's savetxt parts numbers by spaces, and puts # before its header.

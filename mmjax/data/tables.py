@@ -42,7 +42,9 @@ def _roles(sheet: Sheet, reading: Reading) -> tuple[int | None, list[int]]:
     """Returns the place of the labels, and those of the data."""
     every = list(range(len(sheet.columns)))
     if any(reading.columns) and sheet.names:
-        has_label = str(reading.label_column) in set(sheet.names) - {""}
+        asked = str(reading.label_column).strip().lower()
+        by_number = asked.isdigit() and len(every) > len(reading.columns)
+        has_label = by_number or asked in {name.lower() for name in sheet.names if name}
         label = _place(sheet, reading.label_column) if has_label else None
         if list(reading.columns) == sheet.names:
             return label, every

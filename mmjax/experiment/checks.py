@@ -1,8 +1,10 @@
 """Everything that can be checked before long work begins."""
 
+from collections.abc import Sequence
+
 from ml_collections import ConfigDict
 
-from mmjax.data.classes import ClassList
+from mmjax.data.classes import ClassList, are_places
 from mmjax.data.splits import Splits
 from mmjax.errors import UserError, explaining
 from mmjax.experiment.candidates import has_classes
@@ -159,6 +161,25 @@ def check_flow(
         and all(w in (s, None) for w, s in zip(wanted, shape, strict=True)),
         f"{config.flow.pretrained} makes examples of shape {str(wanted).replace('None', 'any')}, "
         f"but {config.data.source} has {shape}. Give the data that it was trained on.",
+    )
+
+
+def check_meaning(
+    config: ConfigDict, columns: Sequence[str], class_names: Sequence[str], frozen: Frozen
+) -> None:
+    """Checks that columns and classes stand for what they did in the run that a flow is from."""
+    sides = {"columns": (frozen.columns, columns)}
+    if config.flow.conditional:
+        sides["classes"] = frozen.class_names, class_names
+    for what, (then, now) in sides.items():
+        _require(
+            are_places(then) or are_places(now) or list(then) == list(now),
+            f"{config.flow.pretrained} knows the {what} {list(then)!r:.200}, but "
+            f"{config.data.source} has {list(now)!r:.200}. Give them those names, in that order.",
+        )
+    _require(
+        not frozen.units or frozen.units.log1p or not config.data.log1p,
+        f"{config.flow.pretrained} was trained without data.log1p. Turn it off.",
     )
 
 

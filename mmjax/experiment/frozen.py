@@ -1,5 +1,6 @@
 """Flows that are already trained: other people's, the user's own, and those of finished runs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,11 +24,13 @@ from mmjax.storage.paths import as_path
 
 
 class Frozen(NamedTuple):
-    """A flow, and the units and config of its run if it comes from one."""
+    """A flow, and the units, config and names of its run if it comes from one."""
 
     flow: ImportedFlow | OwnFlow
     units: Units | None = None
     config: ConfigDict | None = None
+    columns: Sequence[str] = ()
+    class_names: Sequence[str] = ()
 
 
 def load_flow(
@@ -75,14 +78,16 @@ def flow_of_run(workdir: Path, results: dict[str, Any]) -> Frozen:
         raise UserError("it holds a sliced flow, which has no velocity. Open it with mmjax.load.")
     folder = workdir / "stages" / results["networks"]["flow"]
     classes = stored_classes(results)
+    names = classes.names(results.get("label_names", ())) if classes else ()
+    of_run = units, config, results.get("columns", ()), names
     if not config.flow.pretrained:
         net = build_net(config.flow, class_count(config, "flow", classes))
         kind = results["rows"][0]["flow"]
         weights = trained_weights(net, field_arguments(units.shape), folder)
-        return Frozen(ImportedFlow(kind, net, weights, units.shape), units, config)
+        return Frozen(ImportedFlow(kind, net, weights, units.shape), *of_run)
     inputs = stage_inputs(folder)
     if "function" not in inputs:
-        return Frozen(ImportedFlow.load(folder / IMPORTED), units, config)
+        return Frozen(ImportedFlow.load(folder / IMPORTED), *of_run)
 
     name = inputs["function"]
     with explaining(f"Cannot load this run's flow, {name}"):
@@ -95,7 +100,7 @@ def flow_of_run(workdir: Path, results: dict[str, Any]) -> Frozen:
                 "it no longer gives the outputs that the run was fitted to. "
                 "Restore it, or run again."
             )
-    return Frozen(flow, units, config)
+    return Frozen(flow, *of_run)
 
 
 def stored_classes(results: dict[str, Any]) -> ClassList | None:

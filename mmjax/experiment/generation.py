@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from mmjax.data.classes import by_name
 from mmjax.data.dataset import Examples
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.saved import SavedRun, open_run, read_examples
@@ -94,12 +95,7 @@ def _drawer(
         if not labels:
             remedy = " Name a guided one with --row." * ("guidance" in run.config.correctors)
             raise UserError(f"The row {run.name} knows no classes, so it takes no --label.{remedy}")
-        names = list(map(run.name_of, labels))
-        # A folder's class is also known by its place, unless the folders' names are numbers.
-        spelt = [*([] if any(map(str.isdigit, names)) else map(str, labels)), *names]
-        number = look_up(
-            {name: n % len(labels) for n, name in enumerate(spelt)}, str(label), "label"
-        )
+        number = labels.index(look_up(by_name(labels, run.label_names), str(label), "label"))
 
     def draw(indices: jax.Array) -> Batch:
         keys = sample_keys(key, indices)

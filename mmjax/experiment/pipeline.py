@@ -20,7 +20,7 @@ from mmjax.data.splits import Splits, split_source
 from mmjax.data.units import Units
 from mmjax.errors import explaining
 from mmjax.experiment.candidates import has_classes
-from mmjax.experiment.checks import check_config, check_data, check_flow
+from mmjax.experiment.checks import check_config, check_data, check_flow, check_meaning
 from mmjax.experiment.config.loading import complete, load_config
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.correctors import CORRECTORS, class_count
@@ -71,7 +71,8 @@ def _prepare(config: ConfigDict, workdir: Path) -> tuple[Context, Frozen | None]
     """Fetches and checks all that the run and its studies need."""
     splits, data = _read(config, config.data.source)
     like = columns_like(data.columns, splits.train.example_shape)
-    source = _read(config, config.flow.source, like)[0] if config.flow.source else None
+    source, starts = _read(config, config.flow.source, like) if config.flow.source else (None, data)
+    columns = data.columns or starts.columns
     suit_to_data(config, splits)
     check_config(config)
     check_data(config, splits, source)
@@ -84,6 +85,7 @@ def _prepare(config: ConfigDict, workdir: Path) -> tuple[Context, Frozen | None]
     if config.flow.pretrained:
         frozen = find_flow(config.flow.pretrained, **config.pretrained)
         check_flow(config, splits, classes, frozen)
+        check_meaning(config, columns, classes.names(data.label_names) if classes else (), frozen)
     # Rows are standardised only for a flow that was trained on them so.
     standardise = config.data.standardise and not frozen
     units = (frozen and frozen.units) or Units.fit(splits.train, standardise, config.data.log1p)
@@ -91,7 +93,7 @@ def _prepare(config: ConfigDict, workdir: Path) -> tuple[Context, Frozen | None]
     features = tuning_features = load_features(name, weights, splits.train, units)
     if config.schedule.features not in ("", name):
         tuning_features = load_features(config.schedule.features, "", splits.train, units)
-    names = in_use(columns=data.columns, label_names=data.label_names)
+    names = in_use(columns=columns, label_names=data.label_names)
     return Context(
         config, workdir, splits, units, features, tuning_features, classes, source, names
     ), frozen

@@ -1,12 +1,13 @@
 """Samplers out of a finished workdir, with no need for its data."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from mmjax.data.classes import ClassList
+from mmjax.data.classes import ClassList, are_places, by_name, name_of
 from mmjax.data.dataset import Dataset
 from mmjax.data.reading import columns_like, reading_options
 from mmjax.data.sources import read_source
@@ -41,9 +42,6 @@ class SavedRun(NamedTuple):
     columns: tuple[str, ...]
     label_names: tuple[str, ...]
     classes: ClassList | None = None
-
-    def name_of(self, label: Any) -> str:
-        return self.label_names[label] if self.label_names else str(label)
 
 
 def load(
@@ -108,12 +106,26 @@ def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -
     if run.units.images:
         options |= {"image_size": shape[0] if shape[0] == shape[1] else 0, "max_side": 0}
     found = read_source(source, **options)
-    examples, labels = load_split(found, split, run.config.data.validation_fraction)
-    if run.classes and found.label_names and labels is not None:
-        # A folder numbers its classes by their places, which differ if it has only some of them.
-        known = {run.name_of(label): label for label in run.classes.labels}
-        labels = np.array([look_up(known, found.label_names[n], "class") for n in labels])
+    # Without a copy where it can be, since only its first rows may be wanted.
+    fraction = run.config.data.validation_fraction
+    examples, labels = load_split(found, split, fraction) if split or found.test else found.train
+    if run.classes and labels is not None:
+        labels = _as_the_run_labels(labels, found.label_names, run.classes, run.label_names)
     # A folder of grey pictures is read with one channel, even for a flow of three.
     if examples.shape[1:] not in (shape, (*shape[:2], 1)):
         raise UserError(f"This run takes examples of shape {shape}, not {examples.shape[1:]}.")
     return Dataset(np.broadcast_to(examples, (len(examples), *shape)), labels)
+
+
+def _as_the_run_labels(
+    labels: np.ndarray, names: Sequence[str], classes: ClassList, run_names: Sequence[str]
+) -> np.ndarray:
+    """A folder numbers its classes by their places, so they are matched by name."""
+    if not (names or run_names):
+        return labels
+    known = by_name(classes.labels, run_names)
+    unnamed = not run_names and are_places(list(known))
+    if unnamed and len(names) == len(known) and set(names) != set(known):
+        return labels
+    labels = labels.astype(int) if labels.dtype.kind == "f" else labels
+    return np.array([look_up(known, name_of(label, names), "class") for label in labels])

@@ -79,12 +79,13 @@ def test_a_workbook_and_numpys_text_read_the_same(tmp_path):
 def test_ids_are_left_out_and_labels_kept_by_name_or_number(read):
     text = "id,a,type,b\n7,1.5,T cell,2\n8,2.5,B cell,1\n9,0.5,T cell,4\n"
     for options in (
-        {"id_columns": "ID", "label_column": "type"},
+        {"id_columns": "ID", "label_column": "Type"},
         {"id_columns": [1], "label_column": 3},
     ):
         (examples, labels), _, columns, _ = read(text, **options)
         assert (examples.tolist(), columns) == ([[1.5, 2], [2.5, 1], [0.5, 4]], ("a", "b"))
         assert labels.tolist() == ["T cell", "B cell", "T cell"]
+        assert read(text, **options, columns=columns).train.labels.tolist() == labels.tolist()
     assert read(text, columns=("b", "a")).train.examples[0].tolist() == [2, 1.5]
 
 
@@ -106,7 +107,7 @@ def test_ids_are_left_out_and_labels_kept_by_name_or_number(read):
         ("a;b\n1.234;2\n5.678;3\n", "1.234.*data.decimal"),
         ("2019,2020\n1.5,0.5\n2.5,1.5\n", "line 1 may be.*data.header"),
         ("value\n1,5\n2,25\n3,5\n", "line 1 doesn't name"),
-        ("7,5\n2,05\n-3,25\n", "commas may be decimal.*data.decimal"),
+        ("36,6\n37,0\n-3,2\n", "commas may be decimal.*data.decimal"),
         ("2019,2020,2021\n1,5,9\n7,3,4\n", "line 1 may be"),
         ("4000,3998,3996\n1,5,8\n7,3,4\n", "line 1 may be"),
         ("NA,NA\n1.5,2\n3,4\n", "line 1 has 'NA'"),
@@ -128,6 +129,7 @@ def test_the_setting_that_a_message_names_decides(read):
     assert read("mass\n1,5\n2,25\n", decimal="comma").train.examples.tolist() == [[1.5], [2.25]]
     assert read("7,5\n2,05\n", decimal="comma").train.examples[:, 0] == pytest.approx([7.5, 2.05])
     assert read("7,5\n2,01\n", decimal="point").train.examples.tolist() == [[7, 5], [2, 1]]
+    assert read("7,5\t2,05\n3,25\t1,75\n").train.examples.shape == (2, 2)
     assert read("a,b\n1.234,2\n", decimal="comma").train.examples[0, 0] == pytest.approx(1.234)
     assert read(",0\n0,0.5\n1,0.25\n").train.examples.tolist() == [[0.5], [0.25]]
     years = "2019,2020\n1.5,0.5\n2.5,1.5\n"

@@ -8,6 +8,7 @@ from PIL import Image
 import mmjax
 from mmjax import UserError
 from mmjax.main import main
+from mmjax.storage.files import read_record, write_record
 from tests.helpers import tiny_config
 
 
@@ -104,10 +105,10 @@ def test_a_flow_between_data_sets_carries_each_held_out_point_once(config, tmp_p
         mmjax.invert_data("run", "two.npz", "b.npz", trace="exact")
 
 
-def test_a_folder_with_some_of_the_classes_is_inverted_under_their_names(config, tmp_path):
+def test_another_files_classes_are_matched_to_the_runs_by_name(config, tmp_path):
     pixels = np.random.default_rng(0).integers(0, 100, (60, 2, 2), np.uint8)
     for number, picture in enumerate(pixels):
-        name, lift = [("dark", 0), ("light", 150)][number % 2]
+        name, lift = [("1", 0), ("2", 150)][number % 2]
         for folder in ["both", "one"][: 1 + number % 2]:
             (tmp_path / folder / name).mkdir(parents=True, exist_ok=True)
             Image.fromarray(picture + np.uint8(lift)).save(f"{folder}/{name}/{number}.png")
@@ -120,7 +121,37 @@ def test_a_folder_with_some_of_the_classes_is_inverted_under_their_names(config,
         mmjax.invert_data("run", folder, "a.npz", **options)
         return np.load("a.npz")["latents"]
 
-    np.testing.assert_allclose(latents("one"), latents("both")[30:], atol=1e-5)
-    (tmp_path / "one/light").rename(tmp_path / "one/pale")
-    with pytest.raises(UserError, match=r"'pale'.*dark, light"):
-        latents("one")
+    whole, (images, places) = latents("both"), mmjax.load_data("both")
+    np.testing.assert_allclose(latents("one"), whole[30:], atol=1e-5)
+    np.savez("first.npz", x=images[:30], y=places[:30] + 1.0)
+    np.testing.assert_allclose(latents("first.npz"), whole[:30], atol=1e-5)
+
+    # A run that was told no names takes a folder's classes in order, if it has them all.
+    results = read_record(tmp_path / "run/results.json")
+    write_record(tmp_path / "run/results.json", results | {"label_names": []})
+    np.testing.assert_array_equal(latents("both"), whole)
+    write_record(tmp_path / "run/results.json", results)
+
+    (tmp_path / "both/1").rename(tmp_path / "both/3")
+    with pytest.raises(UserError, match=r"class '3'.*1, 2"):
+        latents("both")
+    config.flow.pretrained = "run"
+    with pytest.raises(UserError, match=r"classes \['1', '2'\].*\['2', '3'\]"):
+        mmjax.run(config, "other")
+
+
+def test_columns_keep_their_meaning_in_other_files_and_runs(config):
+    rows = np.abs(mmjax.load_data("two.npz").examples) * np.float32([30, 1])
+    np.save("data.npy", rows)
+    np.savetxt("hw.csv", rows, delimiter=",", header="h,w", comments="")
+    np.savetxt("wh.csv", rows[:, ::-1], delimiter=",", header="w,h", comments="")
+    config.data.source, config.flow.source, config.correctors = "data.npy", "hw.csv", ()
+    config.flow.train_steps = 10
+    mmjax.run(config, "run")
+    np.testing.assert_array_equal(generated("--source=wh.csv"), generated("--source=hw.csv"))
+    config.flow.pretrained, config.data.log1p = "run", True
+    with pytest.raises(UserError, match=r"without data\.log1p"):
+        mmjax.run(config, "other")
+    config.data.update(source="wh.csv", log1p=False)
+    with pytest.raises(UserError, match=r"columns \['h', 'w'\].*\['w', 'h'\]"):
+        mmjax.run(config, "other")

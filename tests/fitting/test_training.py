@@ -1,4 +1,6 @@
 import dataclasses
+import shutil
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -57,6 +59,20 @@ def test_five_steps_and_five_more_equal_ten(tmp_path, monkeypatch, loaders):
     np.testing.assert_array_equal(resumed, fit(tmp_path / "whole"))
     assert read_history(tmp_path / "broken") == read_history(tmp_path / "whole")
     np.testing.assert_array_equal(resumed, fit(tmp_path / "broken", batches=None))
+
+
+def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_serves(tmp_path):
+    whole, newest = fit(tmp_path), tmp_path / "checkpoints/10"
+    for file in filter(Path.is_file, (newest / "ema").rglob("*")):
+        file.write_bytes(file.read_bytes()[:5])
+    with pytest.raises(UserError, match=r"checkpoints/10.*delete it"):
+        fit(tmp_path)
+    shutil.rmtree(newest)
+    starts = []
+    np.testing.assert_array_equal(
+        fit(tmp_path, lambda a, b: starts.append(a) or batches(a, b)), whole
+    )
+    assert min(starts) == 40
 
 
 def test_previews_and_checkpoints_leave_training_unchanged(tmp_path):
