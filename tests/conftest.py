@@ -9,6 +9,7 @@ import jax
 import pytest
 from filelock import FileLock
 from hypothesis import settings
+from jax.experimental.compilation_cache import compilation_cache
 
 import mmjax
 from tests.helpers import tiny_config
@@ -21,6 +22,23 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory, worker_id):
+    """A folder that all test processes see."""
+    base = tmp_path_factory.getbasetemp()
+    return base if worker_id == "master" else base.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_once(shared):
+    """Many tests train the same small networks."""
+    jax.config.update("jax_compilation_cache_dir", str(shared / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # With a limit, JAX locks the folder.
+    jax.config.update("jax_compilation_cache_max_size", 2**31)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture(autouse=True)
@@ -59,10 +77,9 @@ def server(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def finished(tmp_path_factory, worker_id):
+def finished(shared):
     """An undisturbed run of the tiny config, made once for all test processes. Don't change it."""
-    base = tmp_path_factory.getbasetemp()
-    workdir = (base if worker_id == "master" else base.parent) / "finished"
+    workdir = shared / "finished"
     with FileLock(workdir.with_suffix(".lock")):
         if not (workdir / "results.json").exists():
             mmjax.run(tiny_config(), workdir)

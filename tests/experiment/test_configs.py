@@ -35,7 +35,7 @@ def test_each_smoke_variant_runs(spec, tmp_path):
     config, name = mmjax.load_config(f"{spec}smoke"), spec.partition(":")[0]
     if shape := SHAPES.get(config.data.source):
         images = np.random.default_rng(0).integers(0, 99, (200, *shape), "u1")
-        config.data.source = str(tmp_path)
+        config.data.source, config.schedule.count = str(tmp_path), 32
         for n, image in enumerate(images):
             (tmp_path / str(n % 2)).mkdir(exist_ok=True)
             Image.fromarray(image).save(tmp_path / f"{n % 2}/{n}.png")
