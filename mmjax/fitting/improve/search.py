@@ -17,7 +17,8 @@ from mmjax.errors import UserError, look_up
 from mmjax.fields import BatchLike, Field, hashable
 from mmjax.fitting.bulk import DivergenceError
 from mmjax.fitting.improve.corrections import correctors, find_plan, shortfall
-from mmjax.fitting.improve.improved import Findings, Improved, as_literal, probe
+from mmjax.fitting.improve.findings import Findings
+from mmjax.fitting.improve.improved import Improved, as_literal, probe
 from mmjax.fitting.improve.plain import PlainSamplers, Ranked
 from mmjax.fitting.improve.problem import FEWEST, Problem, pose
 from mmjax.fitting.improve.referee import Extract, Referee, Verdict
