@@ -12,6 +12,7 @@ from mmjax.sliced.leg import Leg, Points
 from mmjax.sliced.space import Space
 from mmjax.storage.legs import read_legs, write_legs
 from mmjax.storage.paths import as_path
+from mmjax.storage.tensors import check_replaceable
 
 _ARRAYS = ("centre", "scale", "low", "high", "known")
 
@@ -45,7 +46,8 @@ class SlicedFlow:
         return points
 
     def save(self, path: str | Path) -> None:
-        """Writes one safetensors file."""
+        """Writes one safetensors file. It replaces no other file than a sliced flow's."""
+        check_replaceable(as_path(path), "sliced flow", "classes")
         space = self.space
         arrays = {name: array for name in _ARRAYS if (array := getattr(space, name)) is not None}
         classes = {"labels": space.labels, "shares": space.shares}

@@ -1,4 +1,4 @@
-"""Named arrays in safetensors files, with a versioned record that says what they are."""
+"""Named arrays in safetensors files, with a versioned record of what they are, and a checksum."""
 
 import hashlib
 import json
@@ -19,14 +19,30 @@ Tensors: TypeAlias = dict[str, Any]
 
 
 def write_tensors(path: Path, tensors: Tensors, record: dict[str, Any]) -> None:
+    # In the record, since safetensors writes several entries of metadata in a random order.
+    text = encode_record(record | {"checksum": _checksum(tensors, record)})
     with atomic_write(path) as file:
-        file.write(safetensors.numpy.save(_flat(tensors), {"mmjax": encode_record(record)}))
+        file.write(safetensors.numpy.save(_flat(tensors), {"mmjax": text}))
 
 
 def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
-    """Reads what `write_tensors` wrote."""
+    """Reads what `write_tensors` wrote, and refuses it if it has changed since."""
     tensors, metadata = read_safetensors(path)
-    return unflatten_dict(tensors, sep="/"), decode_record(metadata.get("mmjax", ""), path)
+    record = decode_record(metadata.get("mmjax", ""), path)
+    # Format 1 doesn't require a checksum.
+    stored = record.pop("checksum", None)
+    if stored is not None and stored != _checksum(tensors, record):
+        raise _damaged(path, "its content doesn't match its checksum")
+    return unflatten_dict(tensors, sep="/"), record
+
+
+def check_replaceable(path: Path, kind: str, key: str) -> None:
+    """Refuses to write over anything but a file of this `kind`, whose record has that `key`."""
+    if path.exists() and not (path.is_file() and _is_empty_or_has(path, key)):
+        raise UserError(
+            f"{path} exists and is not a saved {kind}, so it is not replaced. "
+            "Give another path, such as a new .safetensors file."
+        )
 
 
 def read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
@@ -37,7 +53,7 @@ def read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
                 name: file.get_tensor(name) for name in file.offset_keys()
             }, file.metadata() or {}
     except SafetensorError as error:
-        raise UserError(f"{path} is damaged ({error}). Delete or replace it.") from None
+        raise _damaged(path, error) from None
 
 
 def digest(tensors: Tensors) -> str:
@@ -47,6 +63,27 @@ def digest(tensors: Tensors) -> str:
         checksum.update(json.dumps([name, array.shape]).encode())
         checksum.update(array.tobytes())
     return checksum.hexdigest()
+
+
+def _checksum(tensors: Tensors, record: dict[str, Any]) -> str:
+    types = sorted((name, array.dtype.name) for name, array in _flat(tensors).items())
+    return hashlib.sha256(json.dumps([digest(tensors), types, record]).encode()).hexdigest()
+
+
+def _damaged(path: Path, cause: object) -> UserError:
+    return UserError(
+        f"{path} is damaged ({cause}). Replace it with a whole copy. "
+        "If it is in a workdir or the cache, you can also delete it and run again."
+    )
+
+
+def _is_empty_or_has(path: Path, key: str) -> bool:
+    with local_file(path) as local:
+        try:
+            with safe_open(local, "numpy") as file:
+                return key in decode_record((file.metadata() or {}).get("mmjax", ""), path)
+        except (SafetensorError, UserError):
+            return local.stat().st_size == 0
 
 
 def _flat(tensors: Tensors) -> dict[str, np.ndarray]:
