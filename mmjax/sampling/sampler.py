@@ -59,6 +59,7 @@ def sample(
             last time then has no correction, and no entry in `schedule`.
         key: The source of the corrections' noise: one key, or one for each sample.
         cond: A batched pytree, which the flow and correctors then get as a third argument.
+            A number, or an array with one row, is repeated for all samples.
     """
     grid = time_grid(steps, times)
     if (corrector is None) != (schedule is None):
@@ -90,27 +91,28 @@ class Sampler:
     def __call__(self, key: PRNGKeyArray, count: int, *, cond: PyTree | None = None) -> Batch:
         """Draws `count` samples in one batch. Sample i depends only on `key` and i.
 
-        A conditional sampler that is given no `cond` takes those of its data, in their shares.
+        `cond` has a row for each sample, or is one condition for all. A conditional sampler that
+        is given none takes those of its data, in their frequencies.
         """
         if cond is not None:
-            self.origin.check(cond)
+            cond = self.origin.checked(cond, count)
         return self.draw(key, np.arange(count), cond)
 
     def draw(
         self, key: PRNGKeyArray, indices: Int[ArrayLike, " batch"], cond: PyTree | None = None
     ) -> Batch:
-        start = self.origin.start(key, indices, self.shape)
+        start = self.origin.start(key, indices, self.shape, draw_cond=cond is None)
         return self.run(start.x, start.keys, cond=start.cond if cond is None else cond)
 
     def from_noise(
         self, x0: BatchLike, key: PRNGKeyArray | None = None, *, cond: PyTree | None = None
     ) -> Batch:
-        x = self._checked(x0, cond)
+        x, cond = self._checked(x0, cond)
         return self.run(x, None if key is None else randomness.one_key_each(key, len(x)), cond=cond)
 
     def invert(self, x1: BatchLike, *, cond: PyTree | None = None) -> Batch:
         """Solves the same flow backwards over the same grid. Corrections play no part."""
-        x = self._checked(x1, cond)
+        x, cond = self._checked(x1, cond)
         return invert(self.velocity, x, times=self.grid, solver=self.solver, cond=cond)
 
     def run(
@@ -168,12 +170,11 @@ class Sampler:
         )
         return _move(bind(correction.corrector, cond), x, read, t, alpha, beta, keys, stream)
 
-    def _checked(self, x: BatchLike, cond: PyTree | None) -> Batch:
+    def _checked(self, x: BatchLike, cond: PyTree | None) -> tuple[Batch, PyTree | None]:
         x = as_state(x)
         if x.shape[1:] != self.shape:
             raise UserError(f"Expected a batch of examples of shape {self.shape}, not {x.shape}.")
-        self.origin.check(cond)
-        return x
+        return x, self.origin.checked(cond, len(x))
 
     @property
     def steps(self) -> int:
