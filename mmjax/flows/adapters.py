@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from mmjax.fields import NO_CLASS, Batch, Field, Scalar, Time, hashable
+from mmjax.fields import NO_CLASS, Batch, Field, Scalar, Time, hashable, unwrapped
 
 # From the network's output and its input x = signal·data + noise·ε, to (data, ε).
 Prediction: TypeAlias = Callable[[Batch, Batch, Scalar, Scalar], tuple[Batch, Batch]]
@@ -51,7 +51,7 @@ def classifier_free(velocity: Field, scale: ArrayLike, null: PyTree = NO_CLASS) 
 
 def calls_in(velocity: Field) -> int:
     """Returns how many calls of the flow one evaluation of `velocity` is."""
-    return 2 if isinstance(velocity, _Guided) else 1
+    return 2 if isinstance(unwrapped(velocity), _Guided) else 1
 
 
 class _Guided(eqx.Module):

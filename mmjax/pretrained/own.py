@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from mmjax.errors import UserError
-from mmjax.fields import Batch, Field, Time, bind
+from mmjax.fields import Batch, Field, Time, bind, retraced
 
 FUNCTION_NAME = re.compile(r"(\w+\.)*\w+:\w+")
 # Dense at the ends, where users clamp and edit their velocities.
@@ -42,14 +42,16 @@ class OwnFlow:
             ) from error
         if not callable(field):
             raise UserError(f"it must return a velocity(t, x), but returned {field!r:.80}.")
-        return cls(name, field)
+        return cls(name, retraced(field))
 
     def velocity(self, mixed_precision: bool = False) -> Field:
         if mixed_precision:
             raise UserError(f"Mixed precision is for networks that mmjax loads, not {self.kind}.")
         return self.field
 
-    def probe(self, shape: tuple[int, ...], cond: PyTree | None = None) -> list[float]:
+    def probe(
+        self, shape: tuple[int, ...], cond: PyTree | None = None, *, must_be_finite: bool = True
+    ) -> list[float]:
         """Returns a few fixed projections of the velocity at fixed points, given any `cond`."""
         random = np.random.RandomState(0)
         x = jnp.asarray(random.standard_normal((2, *shape)), jnp.float32)
@@ -65,7 +67,7 @@ class OwnFlow:
                 f"data's shape, {shape}, but gave {error!r:.300}."
             ) from error
         # An end may be singular, which solvers that never ask about it don't mind.
-        if not np.isfinite(values[1:-1]).all():
+        if must_be_finite and not np.isfinite(values[1:-1]).all():
             raise UserError(f"The velocity from {self.kind} is NaN or infinite on Gaussian noise.")
         values[~np.isfinite(values)] = 0
         return (values.reshape(-1, len(directions)) @ directions).ravel().tolist()

@@ -129,7 +129,7 @@ def test_latents_of_any_shape_start_from_their_own_source_and_are_judged_in_give
         "features": lambda x: features(0.0, x),
         "solvers": ["euler"],
     }
-    mmjax.improve(flow, data, cond=cond, **options).save(tmp_path / "a")
+    mmjax.improve(flow, data, cond=cond, **options).save(tmp_path / "a", with_data=True)
     x = mmjax.load(tmp_path / "a", flow)(FRESH, 500)
     assert features.times
     assert (x.mean(), x.std()) == pytest.approx((data.mean(), data.std()), abs=0.06)

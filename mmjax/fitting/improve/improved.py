@@ -2,24 +2,30 @@
 
 import ast
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from mmjax.errors import UserError
-from mmjax.fields import Field, hashable
+from mmjax.fields import Field, retraced
 from mmjax.fitting.improve.corrections import TRANSPORT, correctors
 from mmjax.fitting.improve.findings import Findings
+from mmjax.fitting.improve.fingerprint import Fingerprint
 from mmjax.fitting.improve.transport import Transport
 from mmjax.fitting.trials import Entry, Plan, with_plan
-from mmjax.pretrained.own import OwnFlow, same_outputs
+from mmjax.pretrained.own import OwnFlow
 from mmjax.sampling.origin import Origin
 from mmjax.sampling.sampler import Sampler
 from mmjax.storage.legs import read_legs, write_legs
 from mmjax.storage.paths import as_path
-from mmjax.storage.tensors import Tensors, read_tensors
+from mmjax.storage.tensors import Tensors, check_replaceable, read_tensors, write_tensors
+
+# The conditions at which the fingerprint was taken.
+_PROBED = "probed"
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,22 +35,37 @@ class Improved(Sampler):
     plan: Plan = field(kw_only=True)
     transport: Transport | None = field(kw_only=True)
     findings: Findings = field(kw_only=True)
+    fingerprint: Fingerprint = field(kw_only=True)
 
     @classmethod
     def of(
-        cls, plain: Sampler, plan: Plan, transport: Transport | None, findings: Findings
+        cls,
+        plain: Sampler,
+        plan: Plan,
+        transport: Transport | None,
+        findings: Findings,
+        fingerprint: Fingerprint | None = None,
     ) -> "Improved":
         transport = transport if any(entry.corrector == TRANSPORT for entry in plan) else None
         sampler = with_plan(plain, correctors(plain.velocity, transport), plan)
-        return cls(**vars(sampler), plan=plan, transport=transport, findings=findings)
+        # Taken now: by the time of saving, the flow may have other weights.
+        known = fingerprint or Fingerprint.of(plain.velocity, plain.shape, plain.origin.conditions)
+        return cls(
+            **vars(sampler), plan=plan, transport=transport, findings=findings, fingerprint=known
+        )
 
-    def save(self, path: str | Path) -> None:
-        """Writes one safetensors file, which holds all but the flow."""
-        origin, transport = self.origin, self.transport
-        conditions = enumerate(jax.tree.leaves(origin.conditions))
-        arrays: Tensors = {"conditions": {str(number): rows for number, rows in conditions}}
-        arrays |= transport.arrays if transport else {}
-        arrays |= {} if origin.points is None else {"points": origin.points}
+    def save(self, path: str | Path, *, with_data: bool = False) -> None:
+        """Writes one safetensors file, without the flow. It replaces no file but a sampler's.
+
+        Args:
+            path: Where to write.
+            with_data: Also store the source points and conditions that `improve` was given, to
+                draw from when none are passed. Classes and their frequencies are always stored.
+        """
+        check_replaceable(as_path(path), "sampler", "findings")
+        origin = self.origin if with_data else self.origin.without_data()
+        transport = self.transport
+        arrays = _given_arrays(origin, self.fingerprint) | (transport.arrays if transport else {})
         write_legs(
             as_path(path),
             transport.legs if transport else [],
@@ -55,19 +76,17 @@ class Improved(Sampler):
             plan=self.plan,
             findings=self.findings,
             conditions=as_literal(origin.conditions),
-            probe=probe(self.velocity, self.shape, origin),
+            probe=self.fingerprint.outputs,
         )
 
 
 def load_improved(path: Path, velocity: Field, check_flow: bool = True) -> Improved:
-    velocity = hashable(velocity)
+    velocity = retraced(velocity)
     if "findings" not in read_tensors(path)[1]:
         raise UserError(f"{path} is not a sampler that improve returned.")
     legs, arrays, record = read_legs(path)
-    shape, places = tuple(record["shape"]), ast.literal_eval(record["conditions"])
-    conditions = jax.tree.map(lambda place: arrays["conditions"][str(place)], places)
-    origin = Origin(arrays.get("points"), conditions, shuffle=False)
-    if check_flow and not same_outputs(probe(velocity, shape, origin), record["probe"]):
+    shape, (origin, fingerprint) = tuple(record["shape"]), _read_given(arrays, record)
+    if check_flow and not fingerprint.matches(velocity, shape):
         raise UserError(
             f"{path} was fitted to another flow: this velocity gives other outputs. "
             "Pass the one that improve was given, with the same weights, or call improve again. "
@@ -76,9 +95,36 @@ def load_improved(path: Path, velocity: Field, check_flow: bool = True) -> Impro
     plain = Sampler(velocity, shape, np.array(record["grid"]), record["solver"], origin=origin)
     plan = tuple(Entry(*entry) for entry in record["plan"])
     findings = Findings.from_record(record["findings"])
-    return Improved.of(
-        plain, plan, Transport.stored(legs, arrays) if "affine" in arrays else None, findings
-    )
+    transport = Transport.stored(legs, arrays) if "affine" in arrays else None
+    # One that was taken at the user's own rows is taken anew, so that `save` leaves those out.
+    at_own_rows = origin.conditions is not None and _PROBED not in arrays
+    return Improved.of(plain, plan, transport, findings, None if at_own_rows else fingerprint)
+
+
+def copy_without_data(path: Path, out: Path) -> None:
+    """Copies a run's sampler, whose only conditions are classes, without any source points."""
+    arrays, record = read_tensors(path)
+    origin, fingerprint = _read_given(arrays, record)
+    write_tensors(out, arrays | _given_arrays(origin.without_data(), fingerprint), record)
+
+
+def _given_arrays(origin: Origin, fingerprint: Fingerprint) -> Tensors:
+    """Returns the arrays that come from the user's source points and conditions."""
+    arrays: Tensors = {} if origin.points is None else {"points": origin.points}
+    for name, cond in [("conditions", origin.conditions), (_PROBED, fingerprint.cond)]:
+        arrays[name] = {str(number): rows for number, rows in enumerate(jax.tree.leaves(cond))}
+    return arrays
+
+
+def _read_given(arrays: Tensors, record: dict[str, Any]) -> tuple[Origin, Fingerprint]:
+    def rows_of(name: str) -> PyTree:
+        return jax.tree.map(lambda n: arrays[name][str(n)], ast.literal_eval(record["conditions"]))
+
+    conditions = rows_of("conditions")
+    # Format 1 also allows a fingerprint that was taken at the first and last conditions.
+    ends = rows_of(_PROBED) if _PROBED in arrays else jax.tree.map(itemgetter([0, -1]), conditions)
+    origin = Origin(arrays.get("points"), conditions, shuffle=False)
+    return origin, Fingerprint(ends, record["probe"])
 
 
 def probe(velocity: Field, shape: tuple[int, ...], origin: Origin) -> list[float]:

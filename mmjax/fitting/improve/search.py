@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from mmjax.errors import UserError, look_up
-from mmjax.fields import BatchLike, Field, hashable
+from mmjax.fields import BatchLike, Field, retraced
 from mmjax.fitting.bulk import DivergenceError
 from mmjax.fitting.improve.corrections import correctors, find_plan, shortfall
 from mmjax.fitting.improve.findings import Findings
@@ -79,7 +79,7 @@ def improve(
     if several() and not workdir:
         raise UserError("With several processes, improve needs a workdir= that all of them see.")
     problem = pose(
-        hashable(velocity), data, cond, source, validation, count, batch_size, seed_of(key)
+        retraced(velocity), data, cond, source, validation, count, batch_size, seed_of(key)
     )
     outputs = probe(problem.velocity, problem.shape, problem.fitting)
     referee = Referee(problem, features)
