@@ -11,6 +11,8 @@ from mmjax.data.units import Units
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.features import FEATURES, PIXELS, check_size, load_features
 from mmjax.experiment.judge import Judge, find_copies
+from mmjax.metrics.neighbours import precision_and_recall
+from mmjax.metrics.statistics import MOST_KEPT
 
 
 def compare(
@@ -55,5 +57,15 @@ def compare(
     # Whichever split is the reference, copies are of what a model could have been trained on.
     train = splits.train if split else real
     _, nearest = find_copies(drawn, train, Units.fit(train, standardise=True))
-    protocol = judge.protocol | {"count": len(drawn)}
-    return judge.metrics(drawn) | {"copies": nearest.copies, "protocol": protocol}
+    metrics, protocol = judge.metrics(drawn), judge.protocol | {"count": len(drawn)}
+    if not units.images:
+        metrics |= _standardised_precision_and_recall(drawn, real)
+    return metrics | {"copies": nearest.copies, "protocol": protocol}
+
+
+def _standardised_precision_and_recall(samples: Subset, reference: Subset) -> dict[str, float]:
+    """In a table's own units, its widest column alone would decide which rows are neighbours."""
+    units, count = Units.fit(reference, standardise=True), min(len(samples), len(reference))
+    sides = (units.encode(side.at_most(min(count, MOST_KEPT))[:]) for side in (samples, reference))
+    precision, recall = precision_and_recall(*sides)
+    return {"precision": precision, "recall": recall}
