@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from mmjax.data.classes import check_spellings
 from mmjax.data.dataset import Dataset, Examples, Source, Subset
 from mmjax.data.mapped import IN_MEMORY_BYTES, check_expansion, joined
+from mmjax.data.pixels import CHANNELS, as_uint8, black_and_white, channels_last
 from mmjax.data.reading import Reading
+from mmjax.data.rounding import check_rounding
 from mmjax.errors import UserError, look_up
 
-_CHANNELS = (1, 3)
 _EXAMPLE_KEYS = ("samples", "images", "examples", "x_train", "x", "data")
 _LABEL_KEYS = ("labels", "y_train", "y")
 # The least number that float32 rounds to infinity.
@@ -31,6 +33,10 @@ def read_npz(path: Path, reading: Reading) -> Source:
             key.lower(): key for key in (n.removesuffix(".npy") for n in archive.namelist())
         }
     labels = next((key for key in _LABEL_KEYS if key in saved_as), None)
+    # np.savez(path, images, labels) names its arrays so, as in OpenAI's sample batches.
+    if set(saved_as) == {"arr_0", "arr_1"}:
+        second = read_member(path, saved_as["arr_1"])
+        labels = "arr_1" if second.ndim == 1 and second.dtype.kind in "biuU" else None
     keys = [key for key in saved_as if key != labels]
     keys = [key for key in keys if key in _EXAMPLE_KEYS] or keys
     if len(keys) != 1:
@@ -44,7 +50,7 @@ def read_npz(path: Path, reading: Reading) -> Source:
         array = read_member(path, saved_as[examples])
         # Images that `generate` wrote need none of the settings that their data did.
         generated = examples == "samples" and array.dtype == np.uint8 and array.ndim == 4
-        as_saved = generated and array.shape[3] in _CHANNELS
+        as_saved = generated and array.shape[3] in CHANNELS
         return as_dataset(array, classes, Reading(channels="last") if as_saved else reading)
 
     source = Source(
@@ -76,9 +82,15 @@ def read_member(path: Path, key: str) -> np.ndarray:
 
 
 def as_dataset(
-    array: np.ndarray, labels: np.ndarray | None = None, reading: Reading = _AS_IT_SEEMS
+    array: np.ndarray,
+    labels: np.ndarray | None = None,
+    reading: Reading = _AS_IT_SEEMS,
+    names: Sequence[str] = (),
 ) -> Dataset:
-    """Reads arrays of 1 or 2 axes as rows, and those of 3 or 4 axes as images."""
+    """Reads arrays of 1 or 2 axes as rows, and those of 3 or 4 axes as images.
+
+    `names` are what messages call the columns of rows.
+    """
     if array.dtype.kind not in "biuf" or not 1 <= array.ndim <= 4 or array.size == 0:
         raise UserError(
             f"it holds an array of {array.dtype} with shape {array.shape}. Save numbers of "
@@ -92,52 +104,26 @@ def as_dataset(
                 "its labels are not classes. If they are data, stack them with the rest."
             )
         labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+        if labels.dtype.kind == "U":
+            check_spellings(np.unique(labels).tolist())
     if array.ndim > 2:
-        return Dataset(_images(_channels_last(array, reading.channels), reading), labels)
+        return Dataset(_images(array, reading), labels)
     rows = array.reshape(len(array), -1)
     if np.abs(_finite_range(rows)).max() >= _OVERFLOW:
         raise UserError("it holds values too large for float32. Change their units.")
     if rows.dtype != np.float32:
+        check_rounding(rows, names)
         rows = _converted(rows, lambda batch: batch.astype(np.float32))
     return Dataset(rows, labels)
 
 
-def as_uint8(pixels: np.ndarray, pixel_range: Sequence[float]) -> Examples:
-    black, white = pixel_range
-    scaled = (pixels.astype(np.float32) - black) * (255 / (white - black))
-    return np.rint(scaled).clip(0, 255).astype(np.uint8)
-
-
-def _channels_last(images: np.ndarray, channels: str) -> np.ndarray:
-    if images.ndim == 3:
-        if channels != "none" and (channels or images.shape[2] == 3):
-            raise UserError(
-                f"its shape, {images.shape}, has no channel axis, or is one colour image. Save "
-                "images as [count, height, width, 3], or for grey ones set data.channels=none."
-            )
-        return images[..., None]
-    layouts = {"last": images, "first": images.transpose(0, 2, 3, 1)}
-    fitting = [n for n in layouts if layouts[n].shape[3] in _CHANNELS and channels in ("", n)]
-    if not fitting:
-        raise UserError(
-            f"images need 1 or 3 channels, {channels or 'first or last'}, but the shape is "
-            f"{images.shape}. Drop any alpha channel, or save them as pictures in a folder."
-        )
-    if len(fitting) > 1:
-        raise UserError(
-            f"in the shape {images.shape}, the channels could be first or last. "
-            "Set data.channels to one of those."
-        )
-    return layouts[fitting[0]]
-
-
-def _images(pixels: np.ndarray, reading: Reading) -> Examples:
-    pixel_range = reading.pixel_range
+def _images(array: np.ndarray, reading: Reading) -> Examples:
+    pixels, pixel_range = channels_last(array, reading.channels), reading.pixel_range
     if pixels.dtype == np.uint8 and not _is_for_bytes(pixel_range, pixels):
         return pixels
     low, high = _finite_range(pixels)
     if not pixel_range:
-        pixel_range = (-1, 1) if _are_bright(pixels, low, high) else _usual_range(low, high)
+        pixel_range = black_and_white(pixels, low, high, array.ndim == 4)
     return _converted(pixels, lambda batch: as_uint8(batch, pixel_range))
 
 
@@ -146,30 +132,6 @@ def _is_for_bytes(pixel_range: Sequence[float], pixels: np.ndarray) -> bool:
     if not pixel_range or min(pixel_range) < 0 or max(pixel_range) > 255:
         return False
     return max(pixel_range) > 1 or _finite_range(pixels)[1] <= 1
-
-
-def _are_bright(pixels: np.ndarray, low: float, high: float) -> bool:
-    """Grey levels in [-1, 1] are odd multiples of 1/255, which shows even if none is dark."""
-    batches = Subset.whole(Dataset(pixels)).batches
-    # A few levels may be so by chance, as 0.2 and 1 are.
-    if low < -0.5 or high > 1 or len(np.unique(next(batches()))) < 8:
-        return False
-    return all(np.all(np.abs(255 * batch.astype(np.float32) % 2 - 1) < 0.2) for batch in batches())
-
-
-def _usual_range(low: float, high: float) -> tuple[int, int]:
-    for black, white in [(0, 1), (-1, 1), (0, 255)]:
-        # Half a grey level of slack forgives the rounding of whatever scaled them.
-        slack = (white - black) / 510
-        if not (black - slack < low and high < white + slack):
-            continue
-        # Pixels that stay far from black or white are likelier on another scale.
-        if (black == 0 or low < -0.25) and (white < 255 or high > 16):
-            return black, white
-    raise UserError(
-        f"its pixels run from {low:g} to {high:g}, which is not clearly [0, 1], [-1, 1] or "
-        "[0, 255]. Set data.pixel_range to the values of black and white, such as -1,1."
-    )
 
 
 def _converted(array: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -1,6 +1,9 @@
 """A data set's labels, as the class numbers that networks take."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +52,20 @@ def by_name(labels: Sequence[Any], label_names: Sequence[str]) -> dict[str, Any]
 def are_places(names: Sequence[str]) -> bool:
     """Whether classes are just numbered from 0, which says nothing of what they are."""
     return list(names) == [str(n) for n in range(len(names))]
+
+
+def check_spellings(names: Sequence[str]) -> None:
+    """Refuses distinct `names` that may be one class, such as Birch and birch, or 1 and 1.0."""
+    seen: dict[str | Decimal, str] = {}
+    for name in names:
+        visible = "".join(c for c in name if unicodedata.category(c) != "Cf")
+        plain = " ".join(unicodedata.normalize("NFKC", visible).casefold().split()).rstrip(".,;")
+        is_number = re.fullmatch(r"[-+]?\d+(\.\d*)?", plain)
+        if (other := seen.setdefault(Decimal(plain) if is_number else plain, name)) != name:
+            raise UserError(
+                f"the labels {other!r} and {name!r} may be one class. Spell them alike if they "
+                "are, and otherwise give them names that differ more."
+            )
 
 
 def _labels(data: Subset) -> Int[np.ndarray, " count"]:

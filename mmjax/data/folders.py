@@ -11,10 +11,20 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool
 
-from mmjax.data.dataset import Dataset, Source, Subset
+from mmjax.data.classes import check_spellings
+from mmjax.data.dataset import Dataset, Source
 from mmjax.data.decoded import decoded
+from mmjax.data.listed_labels import label_lists, listed_labels
 from mmjax.data.picture_files import SUFFIXES, read_picture, upright_size
-from mmjax.data.pictures import RGB, as_rgb, grey_if_all_are, is_deep, of_one_size
+from mmjax.data.pictures import (
+    RGB,
+    as_rgb,
+    check_depth,
+    deep_range,
+    grey_if_all_are,
+    is_deep,
+    of_one_size,
+)
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
@@ -46,6 +56,9 @@ def read_image_folder(folder: Path, reading: Reading) -> Source:
         names = [name[2:] if name[0] == name[1] else name[1:] for name in names]
     order, training = np.argsort(is_test, kind="stable"), int(np.sum(~is_test))
     images = _read_images([folder / paths[n] for n in order], reading)
+    if lists := label_lists(folder, paths):
+        listed = listed_labels(lists, [paths[n] for n in order])
+        return Source.cut(Dataset(images, listed), training)
     classes = [names[n][0] if len(names[n]) > 1 else "" for n in order]
     if any(classes[:training]) and not all(classes[:training]):
         _log.warning(
@@ -54,6 +67,7 @@ def read_image_folder(folder: Path, reading: Reading) -> Source:
     known, labels = np.unique(classes if all(classes) else classes[:training], return_inverse=True)
     if not all(known):
         return Source.cut(Dataset(images), training)
+    check_spellings(known.tolist())
     return Source.cut(Dataset(images, labels), training)._replace(label_names=tuple(known.tolist()))
 
 
@@ -62,9 +76,19 @@ def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
         first = upright_size(files[0])
         if max(first) > reading.max_side or any(upright_size(file) != first for file in files):
             reading = reading._replace(image_size=reading.max_side)
+            _log.info(
+                "Pictures are cropped to squares of side %d. data.image_size sets another.",
+                reading.max_side,
+            )
+    deep_ranges, animations = [], []
 
     def read(file: Path) -> tuple[Path, RGB]:
-        return file, as_rgb(file, read_picture(file), reading)
+        image = as_rgb(file, picture := read_picture(file), reading)
+        if is_deep(picture) and not reading.pixel_range:
+            deep_ranges.append(deep_range(picture))
+        if picture.info.get("animated"):
+            animations.append(file)
+        return file, image
 
     def named() -> Iterator[tuple[Path, RGB]]:
         if files[0].stat().st_size < _WORTH_A_THREAD:
@@ -76,15 +100,14 @@ def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
 
     def parts() -> Iterator[Dataset]:
         yield from (Dataset(image[None]) for image in of_one_size(named(), len(files)))
+        # Here, so that pictures which are refused never reach the cache.
+        if deep_ranges:
+            check_depth(deep_ranges)
+            _log.warning("Pictures of 16 bits are scaled to 8, %d in all.", len(deep_ranges))
+        if animations:
+            _log.warning("Animations, such as %s, give only their first frame.", min(animations))
 
-    images = grey_if_all_are(decoded(files, reading, parts()).examples)
-    dark = all(batch.max() <= 16 for batch in Subset.whole(Dataset(images)).batches())
-    if dark and not reading.pixel_range and is_deep(read_picture(files[0])):
-        raise UserError(
-            "its 16-bit pictures use 12 bits or fewer, and would be nearly black. "
-            "Set data.pixel_range to the values of black and white, such as 0,4095, for grey ones."
-        )
-    return images
+    return grey_if_all_are(decoded(files, reading, parts()).examples)
 
 
 def _test_mask(names: list[tuple[str, ...]]) -> Bool[np.ndarray, " count"] | None:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from mmjax.data.numbers import looks_like_a_number
+from mmjax.data.numbers import is_error, looks_like_a_number
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
@@ -54,7 +54,9 @@ def find_header(rows: Head, reading: Reading) -> tuple[list[str], int]:
 
 def _values_in(row: list[str]) -> set[int]:
     return {
-        n for n, cell in enumerate(row) if looks_like_a_number(cell) or cell.lower() in _MISSING
+        n
+        for n, cell in enumerate(row)
+        if looks_like_a_number(cell) or is_error(cell) or cell.lower() in _MISSING
     }
 
 

@@ -11,6 +11,8 @@ from jaxtyping import Float
 
 from mmjax.errors import UserError
 
+# Begins the text that stands for a workbook's formula with no value.
+UNCOMPUTED = "#UNCOMPUTED!"
 # Each one's decimal mark, and its mark for thousands.
 _MARKS = {"point": (".", ","), "comma": (",", ".")}
 _TIDYING = [
@@ -29,6 +31,11 @@ class NotANumberError(UserError):
 
 def looks_like_a_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[^\w#]*\d([\d\s.,'\u2019]|[eE][-+]?\d)*\W*", cell))
+
+
+def is_error(cell: str) -> bool:
+    """Whether a spreadsheet could not compute the cell, as with #DIV/0! and #N/A."""
+    return bool(re.fullmatch(rf"#N/A|#[A-Z][A-Z/0_]+[!?]|Err:\d{{3}}|{UNCOMPUTED} .*", cell))
 
 
 def as_numbers(

@@ -15,6 +15,7 @@ class Reading(NamedTuple):
         max_side: The `image_size` of a folder whose pictures are larger than this, or differ.
         pixel_range: The values of black and of white, in arrays and in deep pictures.
         channels: "first", "last" or "none": where an array has them.
+        sheet: The one to read of a workbook's sheets, by name or by number from 1.
         id_columns: A table's columns to leave out, by name or by number from 1.
         label_column: Its column of classes.
         header: "yes" or "no": whether a first row of numbers is the columns' names.
@@ -27,6 +28,7 @@ class Reading(NamedTuple):
     max_side: int = 0
     pixel_range: Sequence[float] = ()
     channels: str = ""
+    sheet: str | int = ""
     id_columns: Sequence[str | int] = ()
     label_column: str | int = ""
     header: str = ""

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import zipfile
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 from bs4.dammit import UnicodeDammit
-from python_calamine import CalamineError, CalamineWorkbook
+from jaxtyping import Float
 
+from mmjax.data import workbooks
 from mmjax.data.headers import Head, find_header, usual_width
-from mmjax.data.mapped import check_expansion
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
@@ -28,25 +27,46 @@ _UNCLEAR = re.compile(r"(-?\d++,\d++[\r\n]*+)++")
 
 
 class Sheet(NamedTuple):
-    """`names` are empty with no header. `lines` says where in the file each row is."""
+    """`names` are empty with no header. `lines` says where in the file each row is.
+
+    `stored` has a workbook's cells that are numbers, and NaN for its other cells.
+    """
 
     names: list[str]
     columns: list[pa.ChunkedArray]
     lines: np.ndarray
     delimiter: str
     decimal: str
+    stored: Float[np.ndarray, "rows columns"] | None = None
 
 
 def read_sheet(path: Path, reading: Reading) -> Sheet:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        text, delimiter, decimal = _workbook(path), "\t", "point"
-    else:
-        text = _text(path)
-        if not reading.decimal and len(reading.columns) != 2 and _UNCLEAR.fullmatch(text):
-            raise UserError("its commas may be decimal ones. Set data.decimal to comma or point.")
-        text, delimiter = _delimited(text, reading.decimal)
-        # Unquoted commas between cells can't also be decimal ones.
-        decimal = "point" if delimiter == "," and '"' not in text else reading.decimal
+    if path.suffix.lower() in workbooks.SUFFIXES:
+        return _of_workbook(workbooks.read_cells(path, reading), reading)
+    text = _text(path)
+    if not reading.decimal and len(reading.columns) != 2 and _UNCLEAR.fullmatch(text):
+        raise UserError("its commas may be decimal ones. Set data.decimal to comma or point.")
+    text, delimiter = _delimited(text, reading.decimal)
+    # Unquoted commas between cells can't also be decimal ones.
+    decimal = "point" if delimiter == "," and '"' not in text else reading.decimal
+    return _of_text(text, delimiter, decimal, reading)
+
+
+def _of_workbook(cells: workbooks.Cells, reading: Reading) -> Sheet:
+    def written(cell: object) -> object:
+        if isinstance(cell, str):
+            # A row stays on one line, so that its line is its number in the workbook.
+            return re.sub(r"[\r\n]+", " ", cell)
+        return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+
+    text = io.StringIO()
+    csv.writer(text, delimiter="\t").writerows(map(written, row) for row in cells)
+    sheet = _of_text(text.getvalue(), "\t", reading.decimal, reading)
+    stored = np.array([[c if type(c) in (int, float) else np.nan for c in row] for row in cells])
+    return sheet._replace(stored=stored[sheet.lines - 1].astype(float))
+
+
+def _of_text(text: str, delimiter: str, decimal: str, reading: Reading) -> Sheet:
     rows = _head(text, delimiter)
     names, first = find_header(rows, reading)
     columns = _columns(text, delimiter, first, usual_width(rows))
@@ -76,24 +96,6 @@ def _delimited(text: str, decimal: str) -> tuple[str, str]:
 
 def _text(path: Path) -> str:
     return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
-
-
-def _workbook(path: Path) -> str:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            check_expansion(path, sum(member.file_size for member in archive.infolist()))
-    try:
-        book = CalamineWorkbook.from_path(str(path))
-        every = (book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names)
-        sheets = [sheet for sheet in every if sheet.height]
-    except CalamineError as error:
-        raise UserError(f"it is not a workbook ({error}).") from None
-    if len(sheets) != 1:
-        raise UserError(f"it has {len(sheets)} sheets with cells. Save one as a file of its own.")
-    rows, text = sheets[0].to_python(skip_empty_area=False), io.StringIO()
-    whole = ([int(c) if isinstance(c, float) and c.is_integer() else c for c in r] for r in rows)
-    csv.writer(text, delimiter="\t").writerows(whole)
-    return text.getvalue()
 
 
 def _head(text: str, delimiter: str) -> Head:
@@ -127,10 +129,12 @@ def _columns(text: str, delimiter: str, first: int, width: int) -> list[pa.Chunk
         odd = ragged[0]
         raise UserError(
             f"line {odd.number}, {odd.text[:60]!r}, has {odd.actual_columns} cells, and the others "
-            f"have {width}. Mend or remove it."
+            f"have {width}. Mend or remove that line."
         )
     a_whole_row = rf"\n([^\n]*[{delimiter}]){{{min(width - 1, 100)}}}"
     for column in table.columns if '"' in text else ():
         if (row := pc.index(pc.match_substring_regex(column, a_whole_row), True).as_py()) >= 0:
-            raise UserError(f"a quote in line {first + row} is left open. Close or remove it.")
+            raise UserError(
+                f"a quote in line {first + row} is left open. Close or remove that quote."
+            )
     return [pc.utf8_trim(column, ' \t"\xa0') for column in table.columns]

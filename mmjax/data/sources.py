@@ -84,9 +84,12 @@ def read_source(source: str | Path, **options: Any) -> Source:
             found = _read_path(path, reading)
         except _DAMAGED as error:
             raise UserError(f"Cannot read {path}: {error}") from None
+    for_tables = reading.sheet or reading.id_columns or reading.label_column
     is_table = path.name.lower().endswith(_TABLES)
-    if (reading.id_columns or reading.label_column) and not (is_table or reading.columns):
-        raise UserError(f"data.id_columns and data.label_column are for tables, not {source}.")
+    if for_tables and not (is_table or reading.columns):
+        raise UserError(
+            f"data.sheet, data.id_columns and data.label_column are for tables, not {source}."
+        )
     shape = found.train.examples.shape[1:]
     if found.test is not None and found.test.examples.shape[1:] != shape:
         raise UserError(f"The training and test examples of {source} differ in shape.")

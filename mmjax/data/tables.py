@@ -1,14 +1,22 @@
 """Tables of numbers, with an example in each row."""
 
 import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
+from jaxtyping import Float
 
 from mmjax.data.arrays import as_dataset
 from mmjax.data.dataset import Source
-from mmjax.data.numbers import NotANumberError, as_numbers, looks_like_a_number
+from mmjax.data.numbers import (
+    UNCOMPUTED,
+    NotANumberError,
+    as_numbers,
+    is_error,
+    looks_like_a_number,
+)
 from mmjax.data.reading import Reading
 from mmjax.data.sheets import Sheet, read_sheet
 from mmjax.errors import UserError
@@ -25,17 +33,27 @@ def read_table(path: Path, reading: Reading) -> Source:
     if not len(sheet.lines):
         raise UserError("it has no rows below its header.")
     label, places = _roles(sheet, reading)
-    try:
-        numbers = as_numbers(
-            [sheet.columns[n] for n in places], sheet.decimal, sheet.delimiter != ";"
-        )
-    except NotANumberError as cell:
-        raise _not_a_number(sheet, places[cell.column], cell.row) from None
+    numbers = _numbers(sheet, places)
     _refuse_ids(sheet, places, numbers)
     _refuse_totals(sheet, places, numbers)
     names = tuple(sheet.names[n] for n in places if sheet.names)
     labels = None if label is None else _labels(sheet, label)
-    return Source(as_dataset(numbers, labels), columns=names)
+    dataset = as_dataset(numbers, labels, names=[_called(sheet, place) for place in places])
+    return Source(dataset, columns=names)
+
+
+def _numbers(sheet: Sheet, places: list[int]) -> Float[np.ndarray, "rows columns"]:
+    columns, stored = [sheet.columns[n] for n in places], sheet.stored
+    if stored is not None:
+        # The decimal mark is that of a workbook's text. Its numbers have none.
+        columns = [pc.if_else(np.isnan(stored[:, n]), sheet.columns[n], "0") for n in places]
+    try:
+        numbers = as_numbers(columns, sheet.decimal, sheet.delimiter != ";")
+    except NotANumberError as cell:
+        raise _not_a_number(sheet, places[cell.column], cell.row) from None
+    if stored is None:
+        return numbers
+    return np.where(np.isnan(stored[:, places]), numbers, stored[:, places])
 
 
 def _roles(sheet: Sheet, reading: Reading) -> tuple[int | None, list[int]]:
@@ -58,11 +76,25 @@ def _roles(sheet: Sheet, reading: Reading) -> tuple[int | None, list[int]]:
         unnamed = not (sheet.names and sheet.names[place])
         # pandas and R write their row names under an empty name.
         row_names = place == 0 and bool(sheet.names)
+        if unnamed and row_names and place not in left_out:
+            _check_row_names(sheet)
         if unnamed and (row_names or pc.all(pc.equal(column, "")).as_py()):
             left_out.add(place)
     if not (places := [n for n in range(len(sheet.columns)) if n not in left_out]):
         raise UserError("no column is left, once its ids and labels are taken out.")
     return label, places
+
+
+def _check_row_names(sheet: Sheet) -> None:
+    """Row names are text or whole numbers. Decimals may be data whose name is missing."""
+    cells = sheet.columns[0]
+    is_number = pc.match_substring_regex(cells, r"^([-+]?\d*[.,]?\d*([eE][-+]?\d+)?)$")
+    decimals = cells.filter(pc.match_substring_regex(cells, r"[.,]\d*[1-9]"))
+    if pc.all(is_number).as_py() and len(decimals):
+        raise UserError(
+            f"its first column has no name, and numbers such as {decimals[0]}. "
+            "Name it, or leave it out with data.id_columns=1."
+        )
 
 
 def _place(sheet: Sheet, name: str | int, by_number: bool = True) -> int:
@@ -78,15 +110,31 @@ def _place(sheet: Sheet, name: str | int, by_number: bool = True) -> int:
 
 
 def _labels(sheet: Sheet, place: int) -> np.ndarray:
-    labels = np.array([" ".join(cell.split()) for cell in sheet.columns[place].to_pylist()])
+    cells = sheet.columns[place].to_pylist()
+    labels = np.array([unicodedata.normalize("NFC", " ".join(cell.split())) for cell in cells])
     if len(empty := np.flatnonzero(labels == "")):
-        raise UserError(f"line {sheet.lines[empty[0]]} has no label. Fill it in, or remove it.")
+        raise UserError(f"line {sheet.lines[empty[0]]} has no label. Give it one.")
+    if errors := [label for label in np.unique(labels) if is_error(label)]:
+        raise _not_computed(sheet, place, np.flatnonzero(np.isin(labels, errors))[0])
     whole = all(re.fullmatch(r"0|-?[1-9]\d{0,8}", label) for label in np.unique(labels))
     return labels.astype(int) if whole else labels
 
 
+def _not_computed(sheet: Sheet, place: int, row: int) -> UserError:
+    cell = sheet.columns[place][row].as_py()
+    found = f"line {sheet.lines[row]} has {cell.removeprefix(f'{UNCOMPUTED} ')!r:.60}"
+    if cell.startswith(UNCOMPUTED):
+        return UserError(
+            f"{found} in {_called(sheet, place)}, a formula with no value yet. "
+            "Open the workbook in a spreadsheet program, and save it."
+        )
+    return UserError(f"{found} in {_called(sheet, place)}. Correct or remove that row.")
+
+
 def _not_a_number(sheet: Sheet, place: int, row: int) -> UserError:
     cells, column = sheet.columns[place], _called(sheet, place)
+    if is_error(cells[row].as_py()):
+        return _not_computed(sheet, place, row)
     first = cells[:20].to_pylist()
     if 2 * sum(map(looks_like_a_number, first)) < len(first):
         return UserError(f"{column} is not numbers: it has {cells[row].as_py()[:40]!r}. {_ROLES}")
@@ -109,11 +157,13 @@ def _refuse_totals(sheet: Sheet, places: list[int], numbers: np.ndarray) -> None
         for row in (0, len(numbers) - 1):
             named_so = _A_SUMMARY.fullmatch(name := column[row].as_py())
             if named_so and pc.sum(pc.equal(column, name)).as_py() == 1:
-                raise UserError(f"line {sheet.lines[row]}, {name!r}, is no example. Remove it.")
+                raise UserError(
+                    f"line {sheet.lines[row]}, {name!r}, is no example. Remove that row."
+                )
     others, last = numbers[:-1], numbers[-1]
     beyond = np.abs(last) > np.abs(others).max(axis=0, initial=0)
     if len(others) > 2 and beyond.any() and np.allclose(last, others.sum(axis=0), rtol=1e-3):
-        raise UserError(f"line {sheet.lines[-1]} is the total of the others. Remove it.")
+        raise UserError(f"line {sheet.lines[-1]} is the total of the others. Remove that row.")
 
 
 def _called(sheet: Sheet, place: int) -> str:

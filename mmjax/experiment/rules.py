@@ -67,7 +67,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(["*.groups", "*.fold", "*.windows", "sliced.directions"], _whole(1)),
     **dict.fromkeys(["*.learning_rate", "*.clip_norm", "*.sigma", "*_epsilon"], _POSITIVE),
     **dict.fromkeys(["*dropout", "*.ema_decay", "*_fraction"], _FRACTION),
-    **dict.fromkeys(["*.source", "flow.pretrained", "*_weights", "*.mask"], _TEXT),
+    **dict.fromkeys(["*.source", "flow.pretrained", "*_weights", "*.mask", "*.sheet"], _TEXT),
     **dict.fromkeys(["data.*_column*", "data.channels", "data.header", "data.decimal"], _TEXT),
     "*": _SIZE,
 }

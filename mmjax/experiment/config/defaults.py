@@ -22,6 +22,7 @@ def default_config() -> ConfigDict:
             "max_side": 0,
             "pixel_range": (),
             "channels": "",
+            "sheet": "",
             "id_columns": (),
             "label_column": "",
             "header": "",

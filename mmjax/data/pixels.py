@@ -1,0 +1,100 @@
+"""From an array of 3 or 4 axes to uint8 images. Other data of that shape is refused."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Real, UInt8
+
+from mmjax.data.dataset import Dataset, Subset
+from mmjax.errors import UserError
+
+CHANNELS = (1, 3)
+_IF_NOT_IMAGES = (
+    "If they are not images, save them as rows, array.reshape(len(array), -1), which stay floats."
+)
+# In grey levels. It covers the rounding of float16.
+_LEVEL_TOLERANCE = 0.15
+# As fractions of a range: how near images come to its ends, and their least standard deviation.
+_NEAR_AN_END, _LEAST_CONTRAST = 0.02, 0.05
+_SMALLEST_SIDE = 5
+
+_log = logging.getLogger(__name__)
+
+
+def as_uint8(
+    pixels: Real[np.ndarray, "*shape"], ends: Sequence[float]
+) -> UInt8[np.ndarray, "*shape"]:
+    return np.rint(_levels(pixels, ends)).clip(0, 255).astype(np.uint8)
+
+
+def channels_last(
+    images: Real[np.ndarray, "count *shape"], channels: str
+) -> Real[np.ndarray, "count height width channels"]:
+    if images.ndim == 3:
+        if channels != "none" and (channels or images.shape[2] == 3):
+            raise UserError(
+                f"its shape, {images.shape}, has no channel axis, or is one colour image. Save "
+                "images as [count, height, width, 3], or for grey ones set data.channels=none. "
+                + _IF_NOT_IMAGES
+            )
+        return images[..., None]
+    layouts = {"last": images, "first": images.transpose(0, 2, 3, 1)}
+    fitting = [n for n in layouts if layouts[n].shape[3] in CHANNELS and channels in ("", n)]
+    if not fitting:
+        raise UserError(
+            f"images need 1 or 3 channels, {channels or 'first or last'}, but the shape is "
+            f"{images.shape}. {_IF_NOT_IMAGES} Save images with transparency as PNG files."
+        )
+    if len(fitting) > 1:
+        raise UserError(
+            f"in the shape {images.shape}, the channels could be first or last. "
+            f"Set data.channels to one of those. {_IF_NOT_IMAGES}"
+        )
+    return layouts[fitting[0]]
+
+
+def black_and_white(
+    pixels: Real[np.ndarray, "count height width channels"],
+    low: float,
+    high: float,
+    has_channel_axis: bool,
+) -> tuple[int, int]:
+    """Returns the usual range that `pixels` are clearly in. They run from `low` to `high`."""
+    first = next(Subset.whole(Dataset(pixels)).batches())
+    distinct = np.unique(first)
+    # The levels of [-1, 1] are odd multiples of 1/255. A few may be so by chance, as 0.2 and 1 are.
+    ranges = [(-1, 1)] * (low < 0 or len(distinct) >= 8) + [(0, 1)] + [(0, 255)] * (high > 16)
+    # Half a grey level of slack forgives the rounding of whatever scaled them.
+    ranges = [r for r in ranges if np.abs(_levels(np.array([low, high]), r) - 127.5).max() < 128]
+    for ends in ranges:
+        if len(np.unique(as_uint8(distinct, ends))) == len(distinct) and _on_levels(pixels, ends):
+            return ends
+    # Rounding now loses something, so the shape and the values must both be those of images.
+    height, width = pixels.shape[1:3]
+    if min(height, width) >= _SMALLEST_SIDE and (has_channel_axis or height == width):
+        for black, white in ranges:
+            gap, span = max(low - black, white - high), white - black
+            if gap < _NEAR_AN_END * span and first.std(dtype=float) > _LEAST_CONTRAST * span:
+                _log.warning(
+                    "An array is read as images in [%d, %d], and rounded to 256 levels. %s",
+                    *(black, white, _IF_NOT_IMAGES),
+                )
+                return black, white
+    raise UserError(
+        f"its pixels run from {low:g} to {high:g}, and are not clearly those of images in [0, 1], "
+        "[-1, 1] or [0, 255]. For images, set data.pixel_range to the values of black and white, "
+        f"such as -1,1. {_IF_NOT_IMAGES}"
+    )
+
+
+def _on_levels(pixels: Real[np.ndarray, "count *shape"], ends: Sequence[float]) -> bool:
+    levels = (_levels(batch, ends) for batch in Subset.whole(Dataset(pixels)).batches())
+    return all(np.abs(each - np.rint(each)).max() < _LEVEL_TOLERANCE for each in levels)
+
+
+def _levels(
+    pixels: Real[np.ndarray, "*shape"], ends: Sequence[float]
+) -> Real[np.ndarray, "*shape"]:
+    black, white = ends
+    return (pixels.astype(np.float32) - black) * (255 / (white - black))
