@@ -86,7 +86,7 @@ def _read_with_torch(path: Path) -> Tensors:
     except Exception as error:  # A file that isn't PyTorch's raises almost anything.
         raise UserError(
             f"{path} is damaged, or holds more than tensors and so could run code. "
-            "Delete it and fetch it again, or save the model's state_dict() alone."
+            "Fetch it again, or save the model's state_dict() alone."
         ) from error
 
     def tensors(value: object, name: str) -> Iterator[tuple[str, np.ndarray]]:
