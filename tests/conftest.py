@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from functools import partial
@@ -14,14 +15,38 @@ from jax.experimental.compilation_cache import compilation_cache
 import mmjax
 from tests.helpers import tiny_config
 
+
+def configure_jax(**options):
+    """Sets JAX's options for this process, and for the processes that tests start."""
+    for name, value in options.items():
+        jax.config.update(f"jax_{name}", value)
+        os.environ[f"JAX_{name.upper()}"] = str(value)
+
+
 # The closed forms need full precision, which GPUs and TPUs don't give by default.
-os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
-jax.config.update("jax_default_matmul_precision", "highest")
+configure_jax(default_matmul_precision="highest")
 # Several test processes share one accelerator.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
+# The tests' programs are small, so optimising them takes longer than it saves. With XLA_FLAGS set,
+# even to nothing, they are compiled as it says.
+QUICK_COMPILATION = [
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+if jax.__version_info__ < (0, 11):
+    QUICK_COMPILATION.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILATION))
+# Tracing makes many short-lived objects, and by default Python looks for cycles after every 700.
+gc.set_threshold(50_000)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_xdist_setupnodes():
+    # Each worker has one core, and a library's idle threads would spin on the other workers'.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")
@@ -33,12 +58,21 @@ def shared(tmp_path_factory, worker_id):
 
 @pytest.fixture(scope="session", autouse=True)
 def compile_once(shared):
-    """Many tests train the same small networks."""
-    jax.config.update("jax_compilation_cache_dir", str(shared / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    # With a limit, JAX locks the folder.
-    jax.config.update("jax_compilation_cache_max_size", 2**31)
+    """Many tests train the same small networks. Name a folder to keep them for the next session."""
+    configure_jax(
+        compilation_cache_dir=os.environ.get("JAX_COMPILATION_CACHE_DIR", str(shared / "compiled")),
+        persistent_cache_min_compile_time_secs=0.0,
+        # With a limit, JAX reads the whole folder at every write.
+        compilation_cache_max_size=-1,
+    )
     compilation_cache.reset_cache()
+
+
+@pytest.fixture(autouse=True)
+def undrawn_figures(request, monkeypatch):
+    """Reports build their figures, but only the smoke runs and `finished` turn them into pixels."""
+    if not request.node.get_closest_marker("smoke"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 @pytest.fixture(autouse=True)
@@ -90,12 +124,3 @@ def finished(shared):
 def workdir(finished, tmp_path):
     """A copy of that run, in another place."""
     return shutil.copytree(finished, tmp_path / "copy")
-
-
-@pytest.fixture
-def compiled(tmp_path):
-    """Variables with which processes that come one after another compile each program once."""
-    return {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }

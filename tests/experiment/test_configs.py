@@ -1,3 +1,5 @@
+import base64
+import io
 import re
 
 import numpy as np
@@ -6,11 +8,35 @@ from PIL import Image
 
 import mmjax
 from mmjax.experiment.checks import check_config
+from mmjax.experiment.config.defaults import NETWORKS
 from mmjax.experiment.config.loading import flatten, override
+from mmjax.randomness import derive_seed
 from tests.helpers import ROOT
 
 NAMES = sorted(path.stem for path in (ROOT / "configs").glob("*.py"))
-VARIANTS = ["cifar_swf:classes,full,", "mnist_swf:inpainting,"]
+# Each family runs in one workdir, where its configs promise to reuse one flow.
+FAMILIES = [
+    "cifar_score cifar_classifier cifar_table1 cifar_studies",
+    "cifar_guidance",
+    "imagenet64_score",
+    "cifar_ddpm cifar_ddpm_improve",
+    "fashion_score fashion_improve",
+    "custom",
+    "digits digits_improve digits_guidance digits_studies",
+    "digits_conditional",
+    "moons",
+    "gaussians_to_moons",
+    "celeba_swf",
+    "cifar_swf:classes,full",
+    "fashion_swf",
+    "mnist_swf:inpainting",
+]
+PAPERS_NFE = {
+    "cifar_score": [41, 43, 51],
+    "cifar_classifier": [42, 46, 50, 62],
+    "cifar_table1": [42, 46, 50, 62, 41, 43, 51],
+    "imagenet64_score": [21, 22, 26],
+}
 SHAPES = {
     "cifar10": (32, 32, 3),
     "fashion_mnist": (28, 28),
@@ -29,23 +55,73 @@ def test_each_config_is_valid_and_is_found_by_name_or_path(name):
         assert config == mmjax.load_config(f"{ROOT}/configs/{name}.py{variant}")
 
 
-@pytest.mark.smoke
-@pytest.mark.parametrize("spec", [*(f"{name}:" for name in NAMES), *VARIANTS])
-def test_each_smoke_variant_runs(spec, tmp_path):
-    config, name = mmjax.load_config(f"{spec}smoke"), spec.partition(":")[0]
+def test_each_config_has_a_smoke_run():
+    assert sorted(spec.partition(":")[0] for spec in " ".join(FAMILIES).split()) == NAMES
+
+
+def smoke_config(spec, folder):
+    """Dark noise in two classes takes the place of images that would be downloaded."""
+    config = mmjax.load_config(f"{spec},smoke" if ":" in spec else f"{spec}:smoke")
     if shape := SHAPES.get(config.data.source):
-        images = np.random.default_rng(0).integers(0, 99, (200, *shape), "u1")
-        config.data.source, config.schedule.count = str(tmp_path), 32
-        for n, image in enumerate(images):
-            (tmp_path / str(n % 2)).mkdir(exist_ok=True)
-            Image.fromarray(image).save(tmp_path / f"{n % 2}/{n}.png")
-    rows = mmjax.run(config, tmp_path / "run")["rows"]
-    assert all(np.isfinite(row["metrics"]["fd"]) for row in rows)
-    papers_nfe = {"cifar_score": [41, 43, 51], "cifar_classifier": [42, 46, 50, 62]}
-    papers_nfe["imagenet64_score"] = [21, 22, 26]
-    papers_nfe["cifar_table1"] = papers_nfe["cifar_classifier"] + papers_nfe["cifar_score"]
-    if name in papers_nfe:
-        assert [row["nfe"] for row in rows if row["corrector"]] == papers_nfe[name]
+        config.data.source, config.schedule.count = str(folder), 32
+        # Noise has nothing to learn, so a few steps and samples show as much as many.
+        for name in NETWORKS:
+            config[name].train_steps = 6
+        config.marginals.update(backward_count=16, forward_count=16)
+        config.evaluation.update(count=12, solvers=("midpoint",))
+        config.diagnosis.count = min(config.diagnosis.count, 8)
+        if not folder.exists():
+            for n, image in enumerate(
+                np.random.default_rng(0).integers(0, 99, (200, *shape), "u1")
+            ):
+                (folder / str(n % 2)).mkdir(parents=True, exist_ok=True)
+                Image.fromarray(image).save(folder / f"{n % 2}/{n}.png")
+    return config
+
+
+def check_rows(results, workdir):
+    rows = {row["name"]: row for row in results["rows"]}
+    for row in rows.values():
+        samples = np.load(workdir / row["samples"])["samples"]
+        assert samples.shape[1:] == tuple(results["units"]["shape"])
+        assert len(np.unique(samples, axis=0)) > len(samples) / 2
+        assert 0 < row["metrics"]["fd"] < np.inf
+        if row["corrector"]:
+            assert not rows[row["baseline"]]["corrector"]
+
+
+def check_report(results, workdir):
+    page = (workdir / "report.html").read_text()
+    assert results["chosen"] in page
+    pictures = re.findall(r'src="data:image/png;base64,(.*?)"', page)
+    assert len(pictures) >= 2
+    for picture in pictures:
+        Image.open(io.BytesIO(base64.b64decode(picture))).verify()
+
+
+def check_generate(results, workdir, out):
+    (row,) = (row for row in results["rows"] if row["name"] == results["chosen"])
+    measured = np.load(workdir / row["samples"])["samples"]
+    mmjax.generate(workdir, out, count=len(measured), seed=derive_seed(0, "evaluation"))
+    level = 1 if measured.dtype == np.uint8 else 1e-3
+    np.testing.assert_allclose(np.load(out)["samples"].astype(float), measured, atol=level)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("family", FAMILIES)
+def test_smoke_variants_share_a_flow_and_report_what_generate_gives(family, tmp_path):
+    workdir = tmp_path / "run"
+    for spec in family.split():
+        config = smoke_config(spec, tmp_path / "data")
+        results = mmjax.run(config, workdir)
+        check_rows(results, workdir)
+        check_report(results, workdir)
+        # The others are measured on held-out examples or labels, which `generate` isn't given.
+        if not config.flow.source and config.swf.task == "unconditional":
+            check_generate(results, workdir, tmp_path / f"{spec}.npz")
+        if spec in PAPERS_NFE:
+            assert [row["nfe"] for row in results["rows"] if row["corrector"]] == PAPERS_NFE[spec]
+    assert len(list(workdir.glob("stages/flow-*"))) == (config.method != "swf")
 
 
 @pytest.mark.parametrize(

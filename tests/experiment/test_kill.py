@@ -40,13 +40,13 @@ def outcome(workdir):
     return [(row | {"seconds": None}, (workdir / row["samples"]).read_bytes()) for row in rows]
 
 
-def test_a_run_killed_in_every_stage_ends_with_the_same_samples(finished, tmp_path, compiled):
+def test_a_run_killed_in_every_stage_ends_with_the_same_samples(finished, tmp_path):
     workdir = tmp_path / "run"
     write_record(workdir / "format.json", {})
     write_record(workdir / CONFIG, {"config": tiny_config().to_dict()})
     for pattern, nth in DEATHS:
-        process = python("-c", DYING_RUN, workdir, pattern, nth, **compiled)
+        process = python("-c", DYING_RUN, workdir, pattern, nth)
         assert process.returncode == -signal.SIGKILL, (pattern, process.stderr)
-    process = python("-m", "mmjax.main", f"--workdir={workdir}", **compiled)
+    process = python("-m", "mmjax.main", f"--workdir={workdir}")
     assert process.returncode == 0, process.stderr
     assert outcome(workdir) == outcome(finished)

@@ -33,7 +33,8 @@ def test_ten_times_the_data_takes_little_more_memory(tmp_path):
     images, peaks = np.random.default_rng(0).integers(0, 256, (8_000, 32, 32, 3), "u1"), []
     for times in (1, 10):
         np.savez(path := tmp_path / f"{times}.npz", np.tile(images, (times, 1, 1, 1)))
-        process = python("-c", WORK, path, JAX_PLATFORMS="cpu")
+        # With the cache, only the first peak would include the compiler's memory.
+        process = python("-c", WORK, path, JAX_PLATFORMS="cpu", JAX_ENABLE_COMPILATION_CACHE="0")
         assert process.returncode == 0, process.stderr
         peaks.append(int(process.stdout))
     assert peaks[1] < 1.2 * peaks[0]

@@ -48,20 +48,20 @@ def wait_for(process, workdir, pattern):
         time.sleep(0.01)
 
 
-def test_two_processes_give_the_run_of_one_though_one_is_killed(finished, tmp_path, compiled):
+def test_two_processes_give_the_run_of_one_though_one_is_killed(finished, tmp_path):
     workdir = tmp_path / "run"
-    process = launch(flag := begin(workdir, tiny_config()), **compiled)
+    process = launch(flag := begin(workdir, tiny_config()))
     wait_for(process, workdir, "stages/score-*/checkpoints/20")
     psutil.Process(process.pid).children()[-1].kill()
     process.communicate(timeout=300)
     assert process.returncode != 0
     assert not (workdir / "results.json").exists()
 
-    out, _ = finish(launch(flag, "--config.batch_size=51", **compiled))
+    out, _ = finish(launch(flag, "--config.batch_size=51"))
     assert out.count("Report:") == 1
     assert_same_run(workdir, finished)
 
-    finish(launch("generate", flag, "--count=13", f"--out={tmp_path / 'two.npz'}", **compiled))
+    finish(launch("generate", flag, "--count=13", f"--out={tmp_path / 'two.npz'}"))
     mmjax.generate(finished, tmp_path / "one.npz", count=13)
     one, two = (np.load(tmp_path / f"{name}.npz")["samples"] for name in ("one", "two"))
     np.testing.assert_allclose(two, one, atol=1e-3)
