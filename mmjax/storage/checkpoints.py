@@ -1,10 +1,13 @@
 """Training state in orbax checkpoints."""
 
+import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import Sharding
 from jaxtyping import PyTree
@@ -13,6 +16,9 @@ from mmjax.errors import UserError
 from mmjax.processes import by_leader
 from mmjax.storage.files import cannot_write, check_format
 from mmjax.storage.paths import absolute, remove_tree
+
+# Beside the parts. orbax itself would not notice most changed bytes.
+_CHECKSUMS = "checksums"
 
 
 class Checkpoints:
@@ -29,6 +35,7 @@ class Checkpoints:
     def save(self, step: int, parts: dict[str, PyTree]) -> None:
         """Starts to write, and returns once the arrays have been copied."""
         items = {name: ocp.args.StandardSave(part) for name, part in parts.items()}
+        items[_CHECKSUMS] = ocp.args.JsonSave({name: _checksum(p) for name, p in parts.items()})
         with _writing(self._manager):
             self._manager.save(step, args=ocp.args.Composite(**items))
 
@@ -38,8 +45,15 @@ class Checkpoints:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like
         )
         items = {name: ocp.args.StandardRestore(part) for name, part in like.items()}
+        # Format 1 doesn't require them.
+        if (self._manager.directory / str(self.step) / _CHECKSUMS).exists():
+            items[_CHECKSUMS] = ocp.args.JsonRestore()
         try:
-            return dict(self._manager.restore(self.step, args=ocp.args.Composite(**items)))
+            parts = dict(self._manager.restore(self.step, args=ocp.args.Composite(**items)))
+            for name, checksum in parts.pop(_CHECKSUMS, {}).items():
+                if name in parts and _checksum(parts[name]) != checksum:
+                    raise ValueError(f"{name} doesn't match its checksum")
+            return parts
         except Exception as error:  # orbax raises many types for a damaged file, bare ones too.
             raise UserError(
                 f"Cannot read the checkpoint {self._manager.directory / str(self.step)} "
@@ -64,6 +78,12 @@ def open_checkpoints(directory: Path, *, read_only: bool = False) -> Iterator[Ch
     finally:
         with _writing(manager):
             manager.close()
+
+
+def _checksum(part: PyTree) -> list[int]:
+    """A CRC of each array, in threads, since training waits for it."""
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(zlib.crc32, map(np.ascontiguousarray, jax.tree.leaves(part))))
 
 
 @contextmanager

@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -70,3 +71,24 @@ def test_a_half_written_checkpoint_is_gone_once_a_writer_opens_but_not_a_reader(
     assert len(list(half_written.iterdir())) == 3_000
     with open_checkpoints(tmp_path):
         assert not half_written.exists()
+
+
+def test_a_checkpoint_with_one_changed_bit_is_refused(tmp_path):
+    # Random bytes are stored uncompressed, where orbax has no check of its own.
+    parts = {"ema": {"w": np.random.default_rng(0).integers(0, 2**32, 50_000, np.uint32)}}
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    with open_checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, parts)
+    with open_checkpoints(tmp_path, read_only=True) as checkpoints:
+        restored = checkpoints.restore(parts, sharding)
+    np.testing.assert_array_equal(restored["ema"]["w"], parts["ema"]["w"])
+
+    largest = max(tmp_path.glob("1/ema/**/d/*"), key=lambda path: path.stat().st_size)
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 2] ^= 1
+    largest.write_bytes(content)
+    with (
+        open_checkpoints(tmp_path, read_only=True) as checkpoints,
+        pytest.raises(UserError, match="match its checksum"),
+    ):
+        checkpoints.restore(parts, sharding)
