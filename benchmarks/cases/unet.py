@@ -40,7 +40,7 @@ def rows(scratch: Path) -> Iterator[Row]:
     tuned = "It, in bfloat16" + ", compiled" * ON_GPU
     x = np.random.default_rng(0).standard_normal((BATCH, 32, 32, 3), np.float32)
 
-    velocity = mmjax.load_flow(scratch / "flow.pt", mixed_precision=True)
+    velocity = mmjax.load_flow(scratch / "flow.pt", head_channels=64, mixed_precision=True)
     sample = partial(mmjax.sample, velocity, x, steps=STEPS, solver="euler")
     yield Row("CIFAR-10 UNet, first call with compiling", *timed(sample, repeats=1, warm=False))
     solves = (partial(their_solve, m, to_torch(x), "euler", STEPS) for m in peers.values())

@@ -1,7 +1,6 @@
 """Checkpoints of torchcfm's UNet."""
 
 import itertools
-import logging
 import re
 from pathlib import Path
 
@@ -33,27 +32,17 @@ _LAYERS = {
     "out": ".proj_out",
 }
 
-_log = logging.getLogger(__name__)
-
 
 def read_torchcfm(name: str, *, ema: bool, heads: int, head_channels: int) -> ImportedFlow:
     """Reads the checkpoint at the path `name`, or downloads the released one of that name."""
     path = Path(name).expanduser()
     if not path.exists():
         path = download(f"{RELEASE}/{name}", None, "torchcfm")
-    checkpoint = read_checkpoint(path)
-    tensors = _state_dict(checkpoint, ema)
+    tensors = _state_dict(read_checkpoint(path), ema)
     net, channels = _architecture(tensors), tensors["input_blocks.0.0.weight"].shape[1]
-    # torchcfm's CIFAR-10 script has a flag for the width alone, and heads of 64 channels.
-    from_script = net.clone(width=UNet.width) == UNet() and channels == 3
-    if (
-        not (heads or head_channels)
-        and from_script
-        and any(n.startswith(_PARTS) for n in checkpoint)
-    ):
-        _log.info(
-            "%s is as torchcfm's CIFAR-10 script saves, so heads have 64 channels.", path.name
-        )
+    # torchcfm publishes no checksums, so its files are known by their names and their network.
+    released = path.name in RELEASED and net == UNet() and channels == 3
+    if released and not (heads or head_channels):
         head_channels = UNet.head_channels
     net = _with_heads(net, heads, head_channels)
     weights = fill_unet(net, channels, tensors, _blocks(net), _LAYERS)
@@ -106,8 +95,9 @@ def _with_heads(net: UNet, heads: int, head_channels: int) -> UNet:
     if not (heads or head_channels):
         raise UserError(
             "the tensor middle_block.1.qkv doesn't say how many attention heads it has. Set "
-            "head_channels to the model's num_head_channels or, if it had none, heads to its "
-            "num_heads (1 by default). In a config, they are under `pretrained`."
+            "head_channels to the model's num_head_channels (64 in torchcfm's CIFAR-10 script) or, "
+            "if it had none, heads to its num_heads (1 by default). In a config, they are under "
+            "`pretrained`."
         )
     if heads and head_channels:
         raise UserError("give heads or head_channels, not both. torchcfm prefers the second.")

@@ -47,8 +47,9 @@ def test_the_scripts_checkpoint_of_another_width_gives_its_ema_by_default(tmp_pa
     optimiser = torch.optim.Adam(models["net_model"].parameters())
     parts = {part: model.state_dict(prefix=prefix) for part, model in models.items()}
     torch.save(parts | {"optim": optimiser.state_dict()}, tmp_path / "a.pt")
-    assert_same(mmjax.load_flow(tmp_path / "a.pt"), models["ema_model"], (32, 32, 3))
-    assert_same(mmjax.load_flow(tmp_path / "a.pt", ema=False), models["net_model"], (32, 32, 3))
+    for options, part in [({}, "ema_model"), ({"ema": False}, "net_model")]:
+        velocity = mmjax.load_flow(tmp_path / "a.pt", head_channels=64, **options)
+        assert_same(velocity, models[part], (32, 32, 3))
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,11 @@ def test_a_class_conditional_checkpoint_takes_its_classes(tmp_path):
 
 def test_neither_heads_nor_the_other_weights_are_guessed(tmp_path):
     weights = unet(dim=(3, 32, 32), num_channels=64, num_res_blocks=2).state_dict()
-    for content, message in [(weights, "how many"), ({"net_model": weights}, "no ema_model")]:
+    for content, message in [
+        (weights, "how many"),
+        ({"ema_model": weights}, "how many"),
+        ({"net_model": weights}, "no ema_model"),
+    ]:
         torch.save(content, tmp_path / "a.pt")
         with pytest.raises(UserError, match=message):
             mmjax.load_flow(tmp_path / "a.pt")

@@ -73,6 +73,28 @@ def test_tensors_of_another_model_are_refused(tmp_path):
         mmjax.load_flow(tmp_path / "a.safetensors")
 
 
+@pytest.mark.parametrize(
+    ("name", "width", "message"),
+    [
+        ("otcfm_cifar10_weights_step_20000.pt", 128, "how many attention heads"),
+        ("otcfm_cifar10_weights_step_400000.pt", 64, "how many attention heads"),
+        # Past the heads, to the first tensor that this outline lacks.
+        ("otcfm_cifar10_weights_step_400000.pt", 128, "lacks the tensor"),
+    ],
+)
+def test_only_a_released_file_has_known_heads(tmp_path, monkeypatch, name, width, message):
+    shapes = {"time_embed.0": (1, width), "input_blocks.0.0": (width, 3)}
+    for level, multiplier in enumerate((1, 2, 2, 2)):
+        for block in (3 * level + 1, 3 * level + 2):
+            shapes[f"input_blocks.{block}.0.in_layers.2"] = (width * multiplier,)
+    shapes |= {f"input_blocks.{block}": (1,) for block in ("3.0.op", "6.0.op", "9.0.op", "4.1.qkv")}
+    tensors = {f"ema_model.{layer}.weight": np.zeros(shape) for layer, shape in shapes.items()}
+    monkeypatch.setattr("mmjax.pretrained.torchcfm.read_checkpoint", lambda path: tensors)
+    (tmp_path / name).touch()
+    with pytest.raises(UserError, match=message):
+        mmjax.load_flow(tmp_path / name)
+
+
 def test_an_imported_diffusion_model_is_stored_whole(tmp_path):
     net = UNet(8, 1, (1, 1.5), (), groups=2, heads=1, norm_epsilon=0.1, downsample_padding=0)
     random = np.random.default_rng(0)
