@@ -11,6 +11,7 @@ from .experiment.generation import generate as generate
 from .experiment.inversion import invert_data as invert_data
 from .experiment.pipeline import run as run
 from .experiment.saved import load as load
+from .experiment.sharing import share as share
 from .fitting.improve.search import improve as improve
 from .flows.adapters import classifier_free as classifier_free
 from .flows.adapters import reverse_time as reverse_time

@@ -92,7 +92,13 @@ def _run(flags: argparse.Namespace) -> None:
     for name, text in vars(flags).items():
         if name.startswith("config."):
             override(config, name.removeprefix("config."), text)
-    print(as_text(mmjax.run(config, workdir)))
+    from mmjax.experiment.frozen import missing_flow, names_function
+
+    # A stored config may be a stranger's, so a function that only it names is never imported.
+    named_by_user = flags.config or flags.flow or "config.flow.pretrained" in vars(flags)
+    if names_function(config.flow.pretrained) and not named_by_user:
+        raise missing_flow(config.flow.pretrained)
+    print(as_text(mmjax.run(config, workdir, flow=flags.flow or None)))
     print(f"Report: {workdir / REPORT}")
 
 
@@ -102,6 +108,11 @@ def _generate(flags: argparse.Namespace) -> None:
 
 def _invert(flags: argparse.Namespace) -> None:
     print(json.dumps(mmjax.invert_data(**_options(flags)), indent=2))
+
+
+def _share(flags: argparse.Namespace) -> None:
+    mmjax.share(**_options(flags))
+    print(f"Wrote {flags.out}. Draw from it with: mmjax generate --workdir={flags.out} --out=FILE")
 
 
 def _compare(flags: argparse.Namespace) -> None:
@@ -118,7 +129,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
         description="Marginal Matching: better samples from a frozen flow.",
         epilog="run is the default command, as in: mmjax --config=digits --config.seed=1",
     )
-    commands = parser.add_subparsers(required=True, metavar="{run,generate,invert,compare}")
+    commands = parser.add_subparsers(required=True, metavar="{run,generate,invert,share,compare}")
 
     run = commands.add_parser(
         "run",
@@ -162,6 +173,19 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     invert.add_argument("--batch-size", type=int, help="default: the run's")
     invert.add_argument("--overwrite", action="store_true", help="replace an existing file")
 
+    for command in (run, generate, invert):
+        command.add_argument(
+            "--flow", metavar="MODULE:FUNCTION", help="your own flow, for a workdir that used it"
+        )
+
+    share = commands.add_parser("share", help="copy what sampling needs, without your data")
+    share.set_defaults(command=_share)
+    share.add_argument("--workdir", required=True)
+    share.add_argument("--out", required=True, help="a new folder")
+    share.add_argument(
+        "--with-data", action="store_true", help="add the points that a flow from data starts from"
+    )
+
     compare = commands.add_parser("compare", help="print the metrics between two data sources")
     compare.set_defaults(command=_compare)
     compare.add_argument("samples", help="a data source, such as a file that generate wrote")
@@ -182,7 +206,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     for name in ("channels", "sheet", "header", "decimal"):
         compare.add_argument(f"--{name}", default="", help=f"as the setting data.{name}")
 
-    for command in (run, generate, invert, compare):
+    for command in (run, generate, invert, share, compare):
         cluster = command.add_argument_group("several processes")
         cluster.add_argument(
             "--distributed", action="store_true", help="join a Slurm, MPI or Cloud TPU cluster"

@@ -1,5 +1,6 @@
 """Image data sets of tensorflow-datasets. Reading one that is prepared needs no TensorFlow."""
 
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
@@ -50,6 +51,9 @@ def read_tfds(name: str, reading: Reading) -> Source:
 
 
 def _prepared(name: str) -> Any:
+    # A stored config may be a stranger's. Namespaces and keywords would let it pick code to run.
+    if not re.fullmatch(r"\w+(/[\w.+-]+)?(:[\d.*]+)?", name):
+        raise UserError("give NAME, NAME/CONFIG or either with :VERSION, and no other options.")
     import tensorflow_datasets as tfds
 
     # Neither the community index nor Google's bucket is asked: data comes from its makers.

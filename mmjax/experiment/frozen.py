@@ -1,6 +1,7 @@
 """Flows that are already trained: other people's, the user's own, and those of finished runs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from mmjax.errors import UserError, explaining
 from mmjax.experiment.config.loading import complete
 from mmjax.experiment.correctors import class_count
 from mmjax.experiment.networks import build_net
-from mmjax.experiment.workdir import CONFIG, IMPORTED, finished_results, stage_inputs
+from mmjax.experiment.workdir import CONFIG, IMPORTED, RESULTS, finished_results, stage_inputs
 from mmjax.fields import Field, field_arguments
 from mmjax.fitting.training import trained_weights
 from mmjax.pretrained.diffusers import read_diffusers
@@ -47,32 +48,63 @@ def load_flow(
 
     Args:
         source: A torchcfm checkpoint, or the name of a released one; a diffusers model's folder
-            or hub name; a workdir; or `module:function`.
+            or hub name; a workdir that holds its flow; or `module:function`.
         ema: For torchcfm: use the averaged weights.
         heads: For torchcfm: `num_heads`, which the tensors don't show.
-        head_channels: For torchcfm: `num_head_channels`. Neither is needed for a checkpoint of
-            its CIFAR-10 script.
+        head_channels: For torchcfm: `num_head_channels`. One of the two is needed, except for
+            its released checkpoints.
         mixed_precision: Runs a UNet in bfloat16, on TPUs and on NVIDIA GPUs from Ampere on.
     """
     frozen = find_flow(str(source), ema=ema, heads=heads, head_channels=head_channels)
     return frozen.flow.velocity(mixed_precision)
 
 
-def find_flow(name: str, *, ema: bool, heads: int, head_channels: int) -> Frozen:
+def find_flow(
+    name: str, given: Field | str | None = None, *, ema: bool, heads: int, head_channels: int
+) -> Frozen:
+    """Opens the flow called `name`. `given` is the user's own flow, where `name` stands for one."""
     path = as_path(name)
     with explaining(f"Cannot load the flow {name}"):
-        if path.is_file() or name in RELEASED:
-            return Frozen(read_torchcfm(name, ema=ema, heads=heads, head_channels=head_channels))
-        if not ema or heads or head_channels:
+        is_checkpoint = path.is_file() or name in RELEASED
+        if not is_checkpoint and (not ema or heads or head_channels):
             raise UserError("it is not a file, and ema and heads are for a torchcfm checkpoint.")
-        if FUNCTION_NAME.fullmatch(name) and not path.exists():
-            return Frozen(OwnFlow.load(name))
-        if (path / "format.json").exists() and (path / CONFIG).exists():
-            return flow_of_run(path, finished_results(path))
+        if names_function(name):
+            flow = OwnFlow.load(name) if given is None else OwnFlow.given(given)
+            return Frozen(replace(flow, kind=name))
+        has_run = (path / CONFIG).exists() or (path / RESULTS).exists()
+        if has_run and (path / "format.json").exists():
+            return flow_of_run(path, finished_results(path), given)
+        if given is not None:
+            raise needless_flow(name)
+        if is_checkpoint:
+            return Frozen(read_torchcfm(name, ema=ema, heads=heads, head_channels=head_channels))
         return Frozen(read_diffusers(name))
 
 
-def flow_of_run(workdir: Path, results: dict[str, Any]) -> Frozen:
+def names_function(name: str) -> bool:
+    """Whether a flow called `name` is code to import, not a file to read."""
+    return bool(FUNCTION_NAME.fullmatch(name)) and not as_path(name).exists()
+
+
+def missing_flow(name: str) -> UserError:
+    return UserError(
+        f"The run's flow is a function, which it calls {name!r:.100}, and a workdir never chooses "
+        "code to run. Pass your own again: --flow=module:function to a command, flow= to its "
+        "Python function, or mmjax.load(workdir, velocity)."
+    )
+
+
+def needless_flow(holder: str | Path) -> UserError:
+    return UserError(f"{holder} has a flow of its own, so it takes no --flow or velocity.")
+
+
+def flow_of_run(
+    workdir: Path,
+    results: dict[str, Any],
+    given: Field | str | None = None,
+    check_flow: bool = True,
+) -> Frozen:
+    """Opens a finished run's flow. One that is a function must be `given` by the user again."""
     config, units = complete(results["config"]), Units.from_record(results["units"])
     if config.method == "swf":
         raise UserError("it holds a sliced flow, which has no velocity. Open it with mmjax.load.")
@@ -80,27 +112,24 @@ def flow_of_run(workdir: Path, results: dict[str, Any]) -> Frozen:
     classes = stored_classes(results)
     names = classes.names(results.get("label_names", ())) if classes else ()
     of_run = units, config, results.get("columns", ()), names
-    if not config.flow.pretrained:
-        net = build_net(config.flow, class_count(config, "flow", classes))
-        kind = results["rows"][0]["flow"]
-        weights = trained_weights(net, field_arguments(units.shape), folder)
-        return Frozen(ImportedFlow(kind, net, weights, units.shape), *of_run)
-    inputs = stage_inputs(folder)
-    if "function" not in inputs:
-        return Frozen(ImportedFlow.load(folder / IMPORTED), *of_run)
-
-    name = inputs["function"]
-    with explaining(f"Cannot load this run's flow, {name}"):
-        _refuse_code_in(workdir, name)
-        flow = OwnFlow.load(name)
-        if not same_outputs(
-            flow.probe(units.shape, probed_classes(config, classes)), inputs["probe"]
-        ):
+    inputs = stage_inputs(folder) if config.flow.pretrained else {}
+    if "function" in inputs:
+        if given is None:
+            raise missing_flow(inputs["function"])
+        flow, cond = OwnFlow.given(given), probed_classes(config, classes)
+        if check_flow and not same_outputs(flow.probe(units.shape, cond), inputs["probe"]):
             raise UserError(
-                "it no longer gives the outputs that the run was fitted to. "
-                "Restore it, or run again."
+                f"The flow from {flow.kind} no longer gives the outputs that {workdir} was fitted "
+                "to, or is another one. Restore it, or run again."
             )
-    return Frozen(flow, *of_run)
+        return Frozen(replace(flow, kind=inputs["function"]), *of_run)
+    if given is not None:
+        raise needless_flow(workdir)
+    if config.flow.pretrained:
+        return Frozen(ImportedFlow.load(folder / IMPORTED), *of_run)
+    net = build_net(config.flow, class_count(config, "flow", classes))
+    weights = trained_weights(net, field_arguments(units.shape), folder)
+    return Frozen(ImportedFlow(results["rows"][0]["flow"], net, weights, units.shape), *of_run)
 
 
 def stored_classes(results: dict[str, Any]) -> ClassList | None:
@@ -111,12 +140,3 @@ def probed_classes(config: ConfigDict, classes: ClassList | None) -> np.ndarray 
     """Returns the classes that a user's own flow is given when it is checked."""
     count = class_count(config, "flow", classes)
     return np.arange(count, dtype=np.int32) if count else None
-
-
-def _refuse_code_in(workdir: Path, function: str) -> None:
-    """A workdir may be a stranger's, so it can name the user's modules but not bring its own."""
-    parts = function.partition(":")[0].split(".")
-    for module in (Path(*parts[: n + 1]) for n in range(len(parts))):
-        for file in (module.with_suffix(".py"), module / "__init__.py"):
-            if file.exists() and file.resolve().is_relative_to(workdir.resolve()):
-                raise UserError(f"{file} is in the workdir, whose code is never run. Move it out.")

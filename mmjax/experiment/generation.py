@@ -11,7 +11,7 @@ from mmjax.data.classes import by_name
 from mmjax.data.dataset import Examples
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.saved import SavedRun, open_run, read_examples
-from mmjax.fields import Batch
+from mmjax.fields import Batch, Field
 from mmjax.fitting.bulk import draw_examples
 from mmjax.randomness import sample_keys
 from mmjax.sampling.sampler import Sampler
@@ -31,13 +31,15 @@ def generate(
     label: object = None,
     images: str | Path | None = None,
     source: str | Path | None = None,
+    flow: Field | str | None = None,
 ) -> int:
     """Writes samples in the data's units to a .npz, a .csv, or a folder of PNG images.
 
     A run that knows classes takes a `label`. A sliced flow that inpaints needs `images`, a data
     source, and fills in all or `count` of them. A flow from a data set carries all or `count` of
     its held-out points, or in their order those of `source`. Other runs draw 1,000 by default.
-    Returns how many were written.
+    A run whose flow is your own function needs it again as `flow`: the velocity, or the
+    `module:function` that returns it. Returns how many were written.
     """
     out = as_path(out)
     write = {".npz": write_npz, ".csv": write_csv, "": write_pngs}.get(
@@ -51,7 +53,7 @@ def generate(
         raise UserError(f"The folder {out} is not empty. Give a new one.")
     if out.is_file() and not overwrite:
         raise UserError(f"{out} exists. Give another path, or pass --overwrite.")
-    run = open_run(as_path(workdir), row)
+    run = open_run(as_path(workdir), row, flow)
     if write is write_pngs and not run.units.images:
         raise UserError("This run makes rows of numbers, not images. Give a .npz or a .csv.")
     if (images is None) == (run.config.method == "swf" and run.config.swf.task == "inpainting"):
@@ -75,6 +77,11 @@ def _count(run: SavedRun, count: int | None) -> int:
     points = run.model.origin.points if isinstance(run.model, Sampler) else None
     if points is None:
         return count or 1_000
+    if not len(points):
+        raise UserError(
+            "This flow starts from a data set, and was shared without it. Give points to start "
+            "from with --source, or share the run with --with-data."
+        )
     if count and count > len(points):
         raise UserError(
             f"This run holds {len(points):,} points to start from, and more samples would repeat "

@@ -10,7 +10,7 @@ from mmjax.data.dataset import Subset
 from mmjax.experiment.candidates import Candidate
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.features import PIXELS
-from mmjax.experiment.workdir import in_use, stage
+from mmjax.experiment.workdir import SAMPLER, in_use, stage
 from mmjax.fields import Field
 from mmjax.fitting.improve.corrections import correctors
 from mmjax.fitting.improve.improved import load_improved
@@ -21,7 +21,6 @@ from mmjax.storage.tensors import digest
 
 # What its row's name ends in.
 IMPROVED = "improved"
-_SAMPLER = "sampler.safetensors"
 
 
 class Improvement(NamedTuple):
@@ -55,7 +54,7 @@ def improve_flow(run: Context, flow: Trained) -> Improvement:
     def features(x: np.ndarray) -> np.ndarray:
         return np.concatenate(list(run.tuning_features.extract([run.units.decode(x)])))
 
-    if not (folder / _SAMPLER).exists():
+    if not (folder / SAMPLER).exists():
         (data, cond), held = examples(train, run.config.data.flip), examples(validation)
         improve(
             flow.field,
@@ -68,8 +67,8 @@ def improve_flow(run: Context, flow: Trained) -> Improvement:
             workdir=folder,
             batch_size=run.config.batch_size,
             **section,
-        ).save(folder / _SAMPLER)
-    sampler = load_improved(folder / _SAMPLER, flow.field)
+        ).save(folder / SAMPLER)
+    sampler = load_improved(folder / SAMPLER, flow.field)
     fields, findings = correctors(flow.field, sampler.transport), sampler.findings
     scores = {key: getattr(findings, key) for key in ("gain", "error", "helped")}
     return Improvement(
@@ -81,8 +80,8 @@ def improve_flow(run: Context, flow: Trained) -> Improvement:
     )
 
 
-def load_correctors(folder: Path, velocity: Field) -> dict[str, Field]:
-    return correctors(velocity, load_improved(folder / _SAMPLER, velocity).transport)
+def load_correctors(folder: Path, velocity: Field, check_flow: bool) -> dict[str, Field]:
+    return correctors(velocity, load_improved(folder / SAMPLER, velocity, check_flow).transport)
 
 
 def _candidate(solver: str, grid: Grid) -> Candidate:

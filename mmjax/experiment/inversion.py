@@ -9,7 +9,7 @@ import numpy as np
 from mmjax.data.dataset import Subset
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.saved import open_run, read_examples
-from mmjax.fields import Batch, Classes
+from mmjax.fields import Batch, Classes, Field
 from mmjax.fitting.bulk import even_batch_size, map_batches
 from mmjax.fitting.progress import progress_bar
 from mmjax.flows.likelihood import TRACES, log_likelihood
@@ -31,18 +31,20 @@ def invert_data(
     trace: str | None = None,
     batch_size: int | None = None,
     overwrite: bool = False,
+    flow: Field | str | None = None,
 ) -> dict[str, Any]:
     """Writes a .npz of each example's `latents`, and its `reconstructions` from them.
 
     With a `trace`, "exact" or "hutchinson", it adds `nats`: the log-density in the data's own
-    units, of images with their grey levels dequantised. Returns the means over the examples.
+    units, of images with their grey levels dequantised. `flow` is as in `generate`.
+    Returns the means over the examples.
     """
     out = as_path(out)
     if out.suffix.lower() != ".npz" or (out.exists() and not overwrite):
         raise UserError(f"Cannot write {out}. Give a new .npz file, or pass --overwrite.")
     if batch_size is not None and batch_size < 1:
         raise UserError("The batch size must be 1 or more.")
-    run = open_run(as_path(workdir), first_row=True)
+    run = open_run(as_path(workdir), flow=flow, first_row=True)
     if not isinstance(run.model, Sampler):
         raise UserError("A sliced flow has no velocity, and can't be inverted.")
     if trace is not None:

@@ -124,6 +124,10 @@ def _inputs(run: Context, flow: str, name: str, classes: int) -> dict[str, Any]:
     return inputs | in_use(labels=classes and run.labels_digest())
 
 
+def corrector_net(config: ConfigDict, name: str, classes: int) -> nn.Module:
+    return _DESIGNS[name](config[name], classes).net
+
+
 def load_network(
     config: ConfigDict, name: str, classes: int, shape: tuple[int, ...], folder: Path
 ) -> Field:

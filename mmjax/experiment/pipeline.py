@@ -18,7 +18,7 @@ from mmjax.data.reading import columns_like, reading_options
 from mmjax.data.sources import read_source
 from mmjax.data.splits import Splits, split_source
 from mmjax.data.units import Units
-from mmjax.errors import explaining
+from mmjax.errors import UserError, explaining
 from mmjax.experiment.candidates import has_classes
 from mmjax.experiment.checks import check_config, check_data, check_flow, check_meaning
 from mmjax.experiment.config.loading import complete, load_config
@@ -29,7 +29,7 @@ from mmjax.experiment.disk import check_space
 from mmjax.experiment.evaluation import evaluate
 from mmjax.experiment.features import load_features
 from mmjax.experiment.flow import fit_flow, flow_name, flow_stage, import_flow
-from mmjax.experiment.frozen import Frozen, find_flow
+from mmjax.experiment.frozen import Frozen, find_flow, names_function
 from mmjax.experiment.improving import IMPROVED, improve_flow
 from mmjax.experiment.report.page import render_report
 from mmjax.experiment.schedules import Schedules, choose_schedules
@@ -37,6 +37,7 @@ from mmjax.experiment.studies import STUDIES, study_configs
 from mmjax.experiment.suiting import suit_to_data
 from mmjax.experiment.swf import SlicedRun
 from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, SOURCE, claim, in_use, stage
+from mmjax.fields import Field
 from mmjax.storage.files import atomic_write, read_record, write_record
 from mmjax.storage.paths import as_path
 from mmjax.storage.samples import write_npz
@@ -44,12 +45,20 @@ from mmjax.storage.samples import write_npz
 _log = logging.getLogger(__name__)
 
 
-def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
-    """Runs or resumes an experiment in `workdir`, and returns what results.json holds."""
+def run(
+    config: ConfigDict | str | Path, workdir: str | Path, *, flow: Field | str | None = None
+) -> dict[str, Any]:
+    """Runs or resumes an experiment in `workdir`, and returns what results.json holds.
+
+    `flow` is your own, as a velocity or as `module:function`, where `flow.pretrained` names a
+    function or a workdir of one.
+    """
     config = complete(config.to_dict()) if isinstance(config, ConfigDict) else load_config(config)
     workdir = as_path(workdir)
+    if isinstance(flow, str) and names_function(flow) and names_function(config.flow.pretrained):
+        config.flow.pretrained = flow
     check_config(config)
-    context, frozen = _prepare(config, workdir)
+    context, frozen = _prepare(config, workdir, flow)
     sliced = SlicedRun(context) if config.method == "swf" else None
 
     with claim(workdir):
@@ -67,8 +76,12 @@ def run(config: ConfigDict | str | Path, workdir: str | Path) -> dict[str, Any]:
         return read_record(workdir / RESULTS)
 
 
-def _prepare(config: ConfigDict, workdir: Path) -> tuple[Context, Frozen | None]:
+def _prepare(
+    config: ConfigDict, workdir: Path, flow: Field | str | None
+) -> tuple[Context, Frozen | None]:
     """Fetches and checks all that the run and its studies need."""
+    if flow is not None and not config.flow.pretrained:
+        raise UserError("This run makes its own flow. To use yours, set flow.pretrained to it.")
     splits, data = _read(config, config.data.source)
     like = columns_like(data.columns, splits.train.example_shape)
     source, starts = _read(config, config.flow.source, like) if config.flow.source else (None, data)
@@ -83,7 +96,7 @@ def _prepare(config: ConfigDict, workdir: Path) -> tuple[Context, Frozen | None]
     classes = ClassList.of(splits.train) if has_classes(config) else None
     frozen = None
     if config.flow.pretrained:
-        frozen = find_flow(config.flow.pretrained, **config.pretrained)
+        frozen = find_flow(config.flow.pretrained, flow, **config.pretrained)
         check_flow(config, splits, classes, frozen)
         check_meaning(config, columns, classes.names(data.label_names) if classes else (), frozen)
     # Rows are standardised only for a flow that was trained on them so.

@@ -18,7 +18,7 @@ from mmjax.experiment.candidates import Candidate, is_conditional
 from mmjax.experiment.config.loading import complete
 from mmjax.experiment.correctors import CORRECTORS, class_count
 from mmjax.experiment.flow import as_sampled
-from mmjax.experiment.frozen import flow_of_run, stored_classes
+from mmjax.experiment.frozen import flow_of_run, needless_flow, stored_classes
 from mmjax.experiment.improving import load_correctors
 from mmjax.experiment.workdir import SOURCE, finished_results
 from mmjax.fields import Field
@@ -26,6 +26,7 @@ from mmjax.fitting import sliced_flow
 from mmjax.fitting.improve.improved import load_improved
 from mmjax.fitting.sliced import FLOW
 from mmjax.fitting.sliced_flow import SlicedFlow
+from mmjax.pretrained.own import OwnFlow
 from mmjax.sampling.origin import Origin
 from mmjax.sampling.sampler import Sampler
 from mmjax.storage.paths import as_path
@@ -46,26 +47,38 @@ class SavedRun(NamedTuple):
 
 def load(
     workdir: str | Path,
-    velocity: Field | None = None,
+    velocity: Field | str | None = None,
     *,
     row: str | None = None,
     check_flow: bool = True,
 ) -> Sampler | SlicedFlow:
     """Returns the sampler or sliced flow that a run chose, or that of another `row`.
 
-    In place of a workdir, it takes the file of a saved sampler, with the `velocity` that it is for.
+    Args:
+        workdir: A finished run, a folder that `share` wrote, or the file of a saved sampler.
+        velocity: Your own flow, or the `module:function` that returns it. A saved sampler needs
+            it, and so does a run whose flow is a function: no file chooses code to run.
+        row: The name of a row in results.json.
+        check_flow: Refuse a velocity whose outputs are not those that the sampler was fitted to.
     """
     path = as_path(workdir)
-    if velocity is None and not path.is_file():
-        return open_run(path, row).model
-    if velocity is None or row or not path.is_file():
-        raise UserError(
-            f"Cannot load {path}. Give a saved sampler with its velocity, or a workdir alone."
-        )
-    return load_improved(path, velocity, check_flow)
+    if not path.exists():
+        raise UserError(f"There is no saved sampler and no finished run at {path}.")
+    if not path.is_file():
+        return open_run(path, row, velocity, check_flow=check_flow).model
+    if velocity is None or row:
+        raise UserError(f"Cannot load {path}. Give a saved sampler with its velocity, and no row.")
+    return load_improved(path, OwnFlow.given(velocity).field, check_flow)
 
 
-def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False) -> SavedRun:
+def open_run(
+    workdir: Path,
+    name: str | None = None,
+    flow: Field | str | None = None,
+    *,
+    first_row: bool = False,
+    check_flow: bool = True,
+) -> SavedRun:
     """Opens the row of this `name`, or else the chosen one or the first, which is uncorrected."""
     results = finished_results(workdir)
     config, units = complete(results["config"]), Units.from_record(results["units"])
@@ -74,6 +87,8 @@ def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False)
     row = look_up({row["name"]: row for row in results["rows"]}, name, "row")
     folders = {name: workdir / "stages" / folder for name, folder in results["networks"].items()}
     if config.method == "swf":
+        if flow is not None:
+            raise needless_flow(workdir)
         if not (path := folders[row["name"]] / FLOW).exists():
             raise UserError(
                 f"This flow has no record, so its only samples are {workdir / row['samples']}. "
@@ -81,7 +96,7 @@ def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False)
             )
         return SavedRun(row["name"], sliced_flow.load(path), units, config, columns, names)
 
-    velocity = as_sampled(config, flow_of_run(workdir, results).flow)
+    velocity = as_sampled(config, flow_of_run(workdir, results, flow, check_flow).flow)
     candidate = Candidate.of_row(row)
     kinds = {entry.corrector for entry in candidate.plan}
     conditional = any(is_conditional(config, kind) for kind in ("flow", *kinds))
@@ -91,8 +106,10 @@ def open_run(workdir: Path, name: str | None = None, *, first_row: bool = False)
         for k in kinds & set(CORRECTORS)
     }
     if kinds - set(CORRECTORS):
-        correctors |= load_correctors(folders["improve"], velocity)
-    points = units.encode(read_npz(folders["source"] / SOURCE)) if config.flow.source else None
+        correctors |= load_correctors(folders["improve"], velocity, check_flow)
+    points = np.zeros((0, *units.shape), np.float32) if config.flow.source else None
+    if "source" in folders:
+        points = units.encode(read_npz(folders["source"] / SOURCE))
     origin = Origin(points, classes and classes.population())
     sampler = candidate.sampler(config, velocity, units.shape, origin, correctors)
     return SavedRun(name, sampler, units, config, columns, names, classes)

@@ -21,6 +21,8 @@ from mmjax.storage.paths import absolute, modified
 CONFIG, RESULTS, REPORT = "config.json", "results.json", "report.html"
 # In the stage of a flow that the run did not train.
 IMPORTED = "flow.safetensors"
+# In the stage of `improve`.
+SAMPLER = "sampler.safetensors"
 # In the stage that holds the points which a flow from a data set starts from.
 SOURCE = "points.npz"
 # Beside the samples of a sliced flow: grids of images for the report.

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from mmjax.errors import UserError
+from mmjax.errors import UserError, explaining
 from mmjax.fields import Batch, Field, Time, bind, retraced
 
 FUNCTION_NAME = re.compile(r"(\w+\.)*\w+:\w+")
@@ -30,7 +30,18 @@ class OwnFlow:
     field: Field
 
     @classmethod
+    def given(cls, flow: Field | str) -> "OwnFlow":
+        """Takes what a user passed: a velocity, or the `module:function` that returns one."""
+        if callable(flow):
+            return cls("the caller", retraced(flow))
+        if not (isinstance(flow, str) and FUNCTION_NAME.fullmatch(flow)):
+            raise UserError(f"The flow must be a velocity or module:function, not {flow!r:.80}.")
+        with explaining(f"Cannot load the flow {flow}"):
+            return cls.load(flow)
+
+    @classmethod
     def load(cls, name: str) -> "OwnFlow":
+        """Imports and calls `name`, which must come from the user and never from a file."""
         # `python -m` looks in the current folder, and the installed command should do the same.
         if str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))

@@ -77,6 +77,8 @@ def test_images_of_several_sizes_need_an_image_size():
 @pytest.mark.parametrize(
     ("name", "message"),
     [
+        ("someones:shades", "no other options"),
+        ("shades/data_dir=elsewhere", "no other options"),
         ("shadez", "no data set of that name"),
         ("sentences", r"none of its features \['text'\]"),
         ("shades_that_need_tensorflow", "tfds extra"),

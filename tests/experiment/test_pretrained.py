@@ -11,7 +11,7 @@ import mmjax
 from mmjax import UserError
 from mmjax.fitting import labeller
 from mmjax.main import main
-from tests.helpers import MEAN, STD, tiny_config
+from tests.helpers import MEAN, STD, gaussian_velocity, tiny_config
 
 MODULE = """
 from tests.helpers import gaussian_velocity
@@ -64,14 +64,14 @@ def test_a_users_own_flow_works_in_the_datas_units_and_is_known_by_its_outputs(
     first = mmjax.run(own_config, "run")
     assert first["rows"][0]["flow"] == "mine:flow"
     assert first["rows"][0]["metrics"]["fd"] < 0.02
-    assert main(["generate", "--workdir=run", "--out=a.npz"]) == 0
+    assert main(["generate", "--workdir=run", "--out=a.npz", "--flow=mine:flow"]) == 0
     assert np.load("a.npz")["samples"].mean() == pytest.approx(MEAN, abs=0.05)
 
     write_module(scale=1 + 1e-6)
     assert mmjax.run(own_config, "run")["rows"] == first["rows"]
     write_module(scale="1 + 0.01 * (t > 0.95)")
     with pytest.raises(UserError, match="no longer gives the outputs"):
-        mmjax.load("run")
+        mmjax.load("run", "mine:flow")
     assert mmjax.run(own_config, "run")["networks"] != first["networks"]
 
 
@@ -86,13 +86,63 @@ def test_a_wrong_function_is_refused_before_the_run_starts(own_config, tmp_path,
     assert not (tmp_path / "run").exists()
 
 
-def test_a_workdir_cannot_bring_its_own_code(own_config, tmp_path):
-    mmjax.run(own_config, "run")
-    (tmp_path / "run/code.py").write_text("open('ran', 'w').close()")
-    (record,) = tmp_path.glob("run/stages/flow-*/inputs.json")
-    record.write_text(record.read_text().replace("mine:flow", "run.code:flow"))
-    with pytest.raises(UserError, match="never run"):
-        mmjax.load_flow("run")
+def test_a_workdir_never_chooses_code_and_takes_the_flow_from_the_user(
+    own_config, tmp_path, capsys
+):
+    first = mmjax.run(own_config, "run")
+    (tmp_path / "other.py").write_text("open('ran', 'w').close()")
+    records = {path: path.read_text() for path in tmp_path.glob("run/**/*.json")}
+    for path, text in records.items():
+        path.write_text(text.replace("mine:flow", "other:flow"))
+    commands = [
+        "generate --workdir=run --out=a.npz",
+        "invert rows.npy --workdir=run --out=b.npz --solver=euler --steps=1",
+        "--workdir=run",
+    ]
+    for command in commands:
+        assert main(command.split()) == 1
+        assert "--flow=module:function" in capsys.readouterr().err
+    own_config.flow.pretrained = "run"
+    for opens in (mmjax.load, mmjax.load_flow, lambda _: mmjax.run(own_config, "second")):
+        with pytest.raises(UserError, match="never chooses code"):
+            opens("run")
+
+    for command in commands:
+        assert main([*command.split(), "--flow=mine:flow"]) == 0
+    assert json.loads((tmp_path / "run/results.json").read_text())["rows"] == first["rows"]
+    assert mmjax.load("run", gaussian_velocity)(jax.random.key(0), 3).shape == (3, 2)
+    second = mmjax.run(own_config, "second", flow=gaussian_velocity)
+    assert second["rows"][0]["metrics"] == first["rows"][0]["metrics"]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_run_sees_that_the_weights_which_its_flow_closes_over_have_changed(own_config):
+    weights = {"shift": 0.0}
+
+    def velocity(t, x):
+        return gaussian_velocity(t, x) + weights["shift"]
+
+    first = mmjax.run(own_config, "run", flow=velocity)
+    weights["shift"] = 1.0
+    with pytest.raises(UserError, match="no longer gives the outputs"):
+        mmjax.load("run", velocity)
+    unchecked = mmjax.load("run", velocity, check_flow=False)
+    assert unchecked(jax.random.key(0), 256).mean() > MEAN + 0.3
+    second = mmjax.run(own_config, "run", flow=velocity)
+    assert second["rows"][0]["metrics"]["fd"] > 10 * first["rows"][0]["metrics"]["fd"]
+
+
+def test_a_flow_that_would_go_unused_is_refused(finished, tmp_path):
+    with pytest.raises(UserError, match="flow of its own"):
+        mmjax.load(finished, gaussian_velocity)
+    with pytest.raises(UserError, match="makes its own flow"):
+        mmjax.run(tiny_config(), tmp_path, flow=gaussian_velocity)
+
+
+def test_a_stored_config_is_not_run_as_python(tmp_path):
+    (tmp_path / "config.json").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    with pytest.raises(UserError, match=r"Give a \.py file"):
+        mmjax.load_config(tmp_path / "config.json")
     assert not (tmp_path / "ran").exists()
 
 

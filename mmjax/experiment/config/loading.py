@@ -82,10 +82,11 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 def _locate(spec: str) -> tuple[Path, list[str]]:
     name, *variants = re.split(r":(?=[\w,]+$)", spec)
     for path in (Path(name).expanduser(), _CONFIGS / f"{name}.py"):
-        if path.is_file():
+        # It is run as Python, which a workdir's config.json must never be.
+        if path.suffix == ".py" and path.is_file():
             return path, re.findall(r"\w+", "".join(variants))
     packaged = ", ".join(sorted(path.stem for path in _CONFIGS.glob("[!_]*.py")))
-    raise UserError(f"There is no config {name!r}. Give a file, or one of: {packaged}.")
+    raise UserError(f"There is no config {name!r}. Give a .py file, or one of: {packaged}.")
 
 
 def _current(config: ConfigDict, key: str) -> Any:

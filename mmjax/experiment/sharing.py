@@ -1,0 +1,94 @@
+"""`share`: a copy of a finished run that holds what sampling needs, and none of the user's rows."""
+
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from mmjax.data.units import Units
+from mmjax.errors import UserError
+from mmjax.experiment.config.loading import complete
+from mmjax.experiment.correctors import class_count
+from mmjax.experiment.frozen import stored_classes
+from mmjax.experiment.network_correctors import corrector_net
+from mmjax.experiment.networks import build_net
+from mmjax.experiment.workdir import (
+    IMPORTED,
+    RESULTS,
+    SAMPLER,
+    SOURCE,
+    claim,
+    finished_results,
+    stage_inputs,
+)
+from mmjax.fields import field_arguments
+from mmjax.fitting.improve.improved import copy_without_data
+from mmjax.fitting.sliced import FLOW
+from mmjax.fitting.training import trained_weights
+from mmjax.storage.checkpoints import open_checkpoints
+from mmjax.storage.files import write_record
+from mmjax.storage.paths import as_path
+from mmjax.storage.samples import read_npz, write_npz
+from mmjax.storage.tensors import read_tensors, write_tensors
+
+# Only files that are named here are copied, so a new kind of file can't leak.
+_FITTED_FILES = {IMPORTED, FLOW, "step-*.safetensors"}
+# These point to stages that are not copied.
+_LEFT_OUT = ("diagnosis", "studies")
+
+
+def share(workdir: str | Path, out: str | Path, *, with_data: bool = False) -> None:
+    """Writes a folder that `generate`, `invert`, `load` and `load_flow` open as they do `workdir`.
+
+    It has the weights, the fitted corrections, the config and the metrics. It has no marginals,
+    samples, pictures or report, since those hold or show training examples.
+
+    Args:
+        workdir: A finished run.
+        out: A new or empty folder.
+        with_data: Also copy the held-out points that a flow from a data set starts from.
+    """
+    workdir, out = as_path(workdir), as_path(out)
+    results = finished_results(workdir)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists. Give a new or empty folder.")
+    config, networks = complete(results["config"]), results["networks"]
+    networks = {kind: name for kind, name in networks.items() if with_data or kind != "source"}
+    for name in networks.values():
+        if Path(name).name != name or not (workdir / "stages" / name / "inputs.json").is_file():
+            raise UserError(f"{workdir} lacks the stage {name}. Run again to make it anew.")
+    if config.method == "swf":
+        chosen = workdir / "stages" / networks[results["chosen"]]
+        if not (chosen / FLOW).exists():
+            raise UserError("This flow has no record. Run again with a higher swf.max_record_gb.")
+
+    with claim(out):
+        for kind, name in networks.items():
+            _copy_stage(kind, workdir / "stages" / name, out / "stages" / name, config, results)
+        # Last, so that a copy which was cut short doesn't open.
+        kept = {key: value for key, value in results.items() if key not in _LEFT_OUT}
+        write_record(out / RESULTS, kept | {"networks": networks})
+
+
+def _copy_stage(
+    kind: str, folder: Path, out: Path, config: ConfigDict, results: dict[str, Any]
+) -> None:
+    """Each file is read and written anew, which checks it and adds any checksum that it lacks."""
+    write_record(out / "inputs.json", {"inputs": stage_inputs(folder)})
+    for pattern in _FITTED_FILES:
+        for file in folder.glob(pattern):
+            write_tensors(out / file.name, *read_tensors(file))
+    if kind == "source":
+        points = read_npz(folder / SOURCE)
+        write_npz(out / SOURCE, [points], len(points))
+    elif kind == "improve":
+        copy_without_data(folder / SAMPLER, out / SAMPLER)
+    elif (folder / "checkpoints").exists():
+        classes = class_count(config, kind, stored_classes(results))
+        section = config[kind]
+        net = (
+            build_net(section, classes) if kind == "flow" else corrector_net(config, kind, classes)
+        )
+        example = field_arguments(Units.from_record(results["units"]).shape)
+        with open_checkpoints(out / "checkpoints") as checkpoints:
+            checkpoints.save(section.train_steps, {"ema": trained_weights(net, example, folder)})
