@@ -117,10 +117,7 @@ class Trainer:
 
         def of_example(weights: PyTree, row: ArrayLike, example: PyTree) -> Metrics:
             loss_key, dropout_key = jax.random.split(jax.random.fold_in(key, row))
-            # On a CPU, Philox draws a mask over ten times as fast as the default generator.
-            words = jax.random.bits(dropout_key, (2,), jnp.uint32)
-            masks = jax.random.wrap_key_data(words, impl="philox4x32")
-            network = partial(apply, weights, rngs={"dropout": masks})
+            network = partial(apply, weights, rngs={"dropout": dropout_key})
             return self.loss(network, loss_key, *jax.tree.map(lambda a: a[None], example))
 
         def objective(weights: PyTree) -> tuple[Scalar, Metrics]:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from mmjax.errors import UserError
 from mmjax.fields import NO_CLASS, Classes
 from mmjax.nets.convolution import Maps, convolve
+from mmjax.nets.dropout import dropout
 from mmjax.nets.precision import has_tensor_cores
 
 # A scalar time gives one row, which the whole batch shares.
@@ -76,7 +77,7 @@ class ResidualBlock(nn.Module):
         h = conv(self.channels, "conv_in")(nn.silu(self.normalise(x, "norm_in")))
         h += nn.Dense(self.channels, name="time")(nn.silu(time))[:, None, None]
         h = nn.silu(self.normalise(h, "norm_out"))
-        h = nn.Dropout(self.dropout)(h, deterministic=not self.has_rng("dropout"))
+        h = dropout(self, h, self.dropout)
         h = conv(self.channels, "conv_out", zero=True)(h)
         if x.shape[-1] != self.channels:
             x = nn.Dense(self.channels, name="skip")(x)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from mmjax.fields import Batch, Classes
 from mmjax.nets.blocks import class_embedding, sinusoids
+from mmjax.nets.dropout import dropout
 
 
 class MLP(nn.Module):
@@ -41,7 +42,7 @@ class MLP(nn.Module):
             update = nn.LayerNorm(name=f"block_{index}_norm")(h)
             update = nn.Dense(self.width, name=f"block_{index}_in")(update)
             update = nn.silu(update + nn.Dense(self.width, name=f"block_{index}_time")(time))
-            update = nn.Dropout(self.dropout)(update, deterministic=not self.has_rng("dropout"))
+            update = dropout(self, update, self.dropout)
             h += nn.Dense(self.width, kernel_init=nn.initializers.zeros, name=f"block_{index}_out")(
                 update
             )

@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +8,7 @@ import mmjax
 from mmjax.experiment.networks import build_net
 from mmjax.nets.blocks import attend
 from mmjax.nets.classifier import Classifier
+from mmjax.nets.dropout import dropout
 from mmjax.nets.mlp import MLP
 from mmjax.nets.unet import UNet
 
@@ -42,6 +44,22 @@ def test_each_example_gets_its_own_time_and_dropout_needs_a_key(net):
     np.testing.assert_allclose(together[0], early[0], atol=1e-4)
     assert not np.allclose(together[1], early[1], atol=1e-3)
     assert not np.allclose(together, apply(weights, times, x, rngs={"dropout": KEY}), atol=1e-3)
+
+
+def test_dropout_keeps_the_mean_with_masks_that_are_independent():
+    class TwoLayers(nn.Module):
+        def __call__(self, h):
+            return jnp.stack([dropout(self, h, 0.1), dropout(self, h, 0.1)])
+
+    def layers(key):
+        return TwoLayers().apply({}, jnp.ones((64, 64, 16)), rngs={"dropout": key})
+
+    outputs = np.concatenate(jax.vmap(layers)(jax.random.split(KEY, 3)))
+    np.testing.assert_allclose(np.unique(outputs), [0, 1 / 0.9], rtol=1e-6)
+    np.testing.assert_allclose(outputs.mean(axis=(1, 2, 3)), 1, atol=0.006)
+    # Other keys and layers, and neighbours along each axis. The standard error is 0.004.
+    masks = [*outputs, *(np.roll(outputs[0], 1, axis) for axis in range(3))]
+    np.testing.assert_allclose(np.corrcoef(np.reshape(masks, (9, -1))), np.eye(9), atol=0.02)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
