@@ -1,10 +1,12 @@
 """The density of a flow, by the change of variables along its ODE."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
@@ -67,9 +69,17 @@ def _with_divergence(
     t: Time,
     state: Float[Array, "batch columns"],
 ) -> Float[Array, "batch columns"]:
-    # Forward derivatives: on a CPU, a convolution's gradient is many times slower inside a scan.
-    value, derivative = jax.linearize(lambda x: velocity(t, x), state[:, :-1].reshape(shape))
+    at_time, x = partial(velocity, t), state[:, :-1].reshape(shape)
     count, size = shape[0], math.prod(shape[1:])
+    if _has_custom_vjp(jax.make_jaxpr(at_time)(x).jaxpr):
+        # A custom_vjp, such as fused attention, has no forward derivative. The backward one gives
+        # the same trace, one direction at a time, since cuDNN's can't be mapped over directions.
+        value, pull_back = jax.vjp(at_time, x)
+        derivative, together = lambda direction: pull_back(direction.astype(value.dtype))[0], None
+    else:
+        # On a CPU, a convolution's gradient is many times slower inside a scan than this.
+        value, derivative = jax.linearize(at_time, x)
+        together = max(1, _ROWS_AT_ONCE // count)
 
     def along(direction: Batch) -> Float[Array, " batch"]:
         return (direction * derivative(direction)).reshape(count, -1).sum(axis=1)
@@ -78,9 +88,16 @@ def _with_divergence(
         axis = jax.nn.one_hot(index, size, dtype=state.dtype).reshape(shape[1:])
         return along(jnp.broadcast_to(axis, shape))
 
-    together = max(1, _ROWS_AT_ONCE // count)
     if signs is None:
         divergence = jax.lax.map(diagonal, jnp.arange(size), batch_size=together).sum(axis=0)
     else:
         divergence = jax.lax.map(along, signs, batch_size=together).mean(axis=0)
     return jnp.column_stack([value.reshape(count, -1), divergence])
+
+
+def _has_custom_vjp(jaxpr: Jaxpr) -> bool:
+    return any(
+        equation.primitive.name.startswith("custom_vjp")
+        or any(map(_has_custom_vjp, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )

@@ -6,6 +6,7 @@ from scipy.linalg import expm
 from scipy.stats import multivariate_normal, norm
 
 import mmjax
+from mmjax.nets import blocks
 from tests.helpers import MEAN, STD, gaussian_velocity
 
 KEY = jax.random.key(0)
@@ -43,6 +44,46 @@ def test_hutchinson_scatters_round_the_exact_trace():
     assert np.abs(nats(trace="hutchinson", key=KEY) - exact).max() > 0.3
     with pytest.raises(mmjax.UserError, match="needs key="):
         nats(trace="hutchinson")
+
+
+def with_only_a_backward_derivative(function):
+    """Like cuDNN's attention: a `custom_vjp` whose gradient can't be mapped over cotangents."""
+
+    @jax.custom_batching.custom_vmap
+    def backward(inputs, cotangent):
+        return jax.vjp(function, *inputs)[1](cotangent)
+
+    @backward.def_vmap
+    def refuse(*_):
+        raise NotImplementedError("Only the cotangent is batched.")
+
+    fused = jax.custom_vjp(function)
+    fused.defvjp(lambda *inputs: (function(*inputs), inputs), lambda *both: backward(*both))
+    return fused
+
+
+@pytest.mark.parametrize("trace", ["exact", "hutchinson"])
+def test_fused_attention_gives_the_likelihood_of_plain_attention(trace, monkeypatch):
+    def nats():
+        @jax.jit
+        def velocity(t, x):
+            return blocks.attend(*[x.astype(jnp.bfloat16)] * 3).astype(x.dtype)
+
+        options = {"steps": 4, "solver": "euler", "trace": trace, "key": KEY}
+        return mmjax.log_likelihood(velocity, x, **options).nats
+
+    def cudnn(*parts, implementation):
+        used.append(implementation)
+        return fused(*parts)
+
+    x, used = np.random.default_rng(0).normal(size=(2, 3, 1, 8)).astype(np.float32), []
+    plain = nats()
+    attention = jax.nn.dot_product_attention
+    fused = with_only_a_backward_derivative(lambda *parts: attention(*parts))
+    monkeypatch.setattr(blocks, "has_tensor_cores", lambda: True)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", cudnn)
+    np.testing.assert_allclose(nats(), plain, rtol=0.01)
+    assert set(used) == {"cudnn"}
 
 
 def test_inversion_undoes_sampling_at_the_same_guidance_scale():
