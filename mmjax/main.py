@@ -20,7 +20,8 @@ from mmjax.errors import UserError
 from mmjax.experiment.config.loading import config_name, load_config, override
 from mmjax.experiment.report.table import as_text
 from mmjax.experiment.workdir import REPORT, stored_config
-from mmjax.storage.paths import as_path, cache_folder
+from mmjax.storage.compilations import keeping_compilations
+from mmjax.storage.paths import as_path
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,8 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     cluster = [vars(flags).pop(name) for name in ("coordinator", "processes", "process_id")]
     if not (vars(flags).pop("distributed") or any(value is not None for value in cluster)):
         # Not with several processes, whose hosts' caches would differ.
-        _keep_compilations()
-        return _exit_status(partial(flags.command, flags))
+        with keeping_compilations():
+            return _exit_status(partial(flags.command, flags))
     try:
         status = _exit_status(partial(_with_others, flags, cluster))
     except Exception:
@@ -48,14 +49,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stderr.flush()
         os._exit(status)
     return status
-
-
-def _keep_compilations() -> None:
-    """JAX reads these when it is imported. The user's own come first."""
-    if "jax" not in sys.modules:
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
-        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2 * 2**30))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
 
 def _exit_status(command: Callable[[], None]) -> int:
