@@ -69,6 +69,7 @@ def generate(
         draw_examples(draw, run.units, count, batch_size or run.config.batch_size, run.name),
         count,
         run.columns,
+        overwrite,
     )
     return count
 

@@ -87,6 +87,6 @@ def invert_data(
         means["nats"] = float(arrays["nats"].mean())
         if units.images:
             means["bits_per_dim"] = -means["nats"] / (x[0].size * np.log(2))
-    with atomic_write(out) as file:
+    with atomic_write(out, overwrite=overwrite) as file:
         np.savez(file, **arrays)
     return means

@@ -5,8 +5,11 @@ import hashlib
 import io
 import json
 import os
+import shutil
+import tempfile
+import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from mmjax.errors import UserError
 from mmjax.processes import by_leader, leads
-from mmjax.storage.paths import as_path, in_bucket
+from mmjax.storage.paths import as_path, in_bucket, upload
 
 FORMAT_VERSION = 1
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -32,25 +35,75 @@ class _Nowhere(io.RawIOBase):
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a file that replaces `path` only once it is complete. Only the leader's is kept."""
-    unfinished = path.with_name(f".{path.name}.partial")
+def atomic_write(path: Path, *, overwrite: bool = True) -> Iterator[IO[bytes]]:
+    """Opens a file that appears at `path` only once it is complete. Only the leader's is kept.
+
+    Of writers that overlap, one's whole file is left. Without `overwrite`, all others are refused.
+    """
     try:
-        if leads():
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with unfinished.open("wb") if leads() else io.BufferedWriter(_Nowhere()) as file:
-            yield file
-            if leads() and not in_bucket(path):
+        if not leads():
+            with io.BufferedWriter(_Nowhere()) as nowhere:
+                yield nowhere
+            by_leader(lambda: None)
+            return
+        with _draft_of(path) as draft:
+            with draft.open("wb") as file:
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
-        by_leader(lambda: unfinished.replace(path))
+            by_leader(partial(_publish, draft, path, overwrite))
     except OSError as error:
         if error.errno in _NO_ROOM:
             raise cannot_write(path, error.strerror) from error
         raise
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """Yields a local path that no other writer has, on the same file system if `path` is local."""
+    if in_bucket(path):
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder, "draft")
+        return
+    drafts = path.with_name(f".{path.name}.drafts")
+    drafts.mkdir(parents=True, exist_ok=True)
+    draft = drafts / uuid.uuid4().hex
+    try:
+        yield draft
+        # The other drafts are those of killed writers, and of writers that have lost to this one.
+        shutil.rmtree(drafts, ignore_errors=True)
     finally:
-        if leads() and unfinished.exists():
-            unfinished.unlink()
+        with suppress(OSError):
+            draft.unlink(missing_ok=True)
+            drafts.rmdir()
+
+
+def _publish(draft: Path, path: Path, overwrite: bool) -> None:
+    try:
+        if in_bucket(path):
+            upload(draft, path, overwrite=overwrite)
+        elif overwrite:
+            draft.replace(path)
+        else:
+            _link(draft, path)
+    except (FileExistsError, FileNotFoundError) as error:
+        if not path.exists():
+            raise
+        raise UserError(
+            f"Another process wrote {path} first, and that file was kept. Give another path."
+        ) from error
+
+
+def _link(draft: Path, path: Path) -> None:
+    """Gives `draft` the name `path`. Unlike renaming, that fails if the name is taken."""
+    try:
+        path.hardlink_to(draft)
+    except (FileExistsError, FileNotFoundError):
+        raise
+    except OSError:
+        # FAT and some network drives have no hard links, so an empty file reserves the name.
+        path.touch(exist_ok=False)
+        draft.replace(path)
 
 
 def cannot_write(path: Path, cause: object) -> UserError:

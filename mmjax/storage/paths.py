@@ -27,9 +27,14 @@ def as_path(place: str | Path) -> Path:
         raise UserError("A bucket needs mmjax's gcs extra: pip install 'mmjax[gcs]'.")
     import fsspec.config
     from etils import epath
+    from etils.epath import gpath
 
     # A remembered listing would hide what other processes and libraries have written since.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    # Wherever TensorFlow is installed, epath prefers its files to gcsfs's, and remembers that.
+    # They lack methods that zipfile and hashlib need, and not every build knows gs://.
+    os.environ["EPATH_USE_TF"] = "false"
+    gpath._is_tf_installed.cache_clear()
     return cast(Path, epath.Path(place))
 
 
@@ -52,6 +57,14 @@ def modified(path: Path) -> float:
 
 def remove_tree(folder: Path) -> None:
     folder.rmtree() if in_bucket(folder) else shutil.rmtree(folder)  # type: ignore[attr-defined]
+
+
+def upload(file: Path, address: Path, *, overwrite: bool) -> None:
+    """Copies a local file into a bucket, where it appears whole. The bucket checks `overwrite`."""
+    from etils.epath.backend import fsspec_backend
+
+    bucket = fsspec_backend.fs(address)
+    bucket.put_file(str(file), str(address), mode="overwrite" if overwrite else "create")
 
 
 @contextmanager

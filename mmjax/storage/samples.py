@@ -5,7 +5,8 @@ import io
 import itertools
 import re
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,24 @@ import numpy as np
 from jaxtyping import Shaped
 from PIL import Image
 
+from mmjax.errors import UserError, explaining
+from mmjax.processes import by_leader, leads
 from mmjax.storage.files import atomic_write
 
 Batches = Iterable[Shaped[np.ndarray, "batch *shape"]]
 
+_UNFINISHED = ".unfinished"
 _FORMULA = re.compile(r"'*\s*[-=+@\t\r]")
 
 
-def write_npz(path: Path, batches: Batches, count: int, columns: Sequence[str] = ()) -> None:
+def write_npz(
+    path: Path, batches: Batches, count: int, columns: Sequence[str] = (), overwrite: bool = True
+) -> None:
     """Streams `count` samples into the array `samples`, beside the names of any `columns`."""
     batches = iter(batches)
     first = next(batches)
     header = {"descr": first.dtype.str, "fortran_order": False, "shape": (count, *first.shape[1:])}
-    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_write(path, overwrite=overwrite) as file, zipfile.ZipFile(file, "w") as archive:
         with archive.open("samples.npy", "w", force_zip64=True) as member:
             np.lib.format.write_array_header_1_0(member, header)
             for batch in itertools.chain([first], batches):
@@ -40,7 +46,9 @@ def read_npz(path: Path) -> Shaped[np.ndarray, "count *shape"]:
         return archive["samples"]
 
 
-def write_csv(path: Path, batches: Batches, count: int, columns: Sequence[str] = ()) -> None:
+def write_csv(
+    path: Path, batches: Batches, count: int, columns: Sequence[str] = (), overwrite: bool = True
+) -> None:
     """Writes one sample a line, under any `columns`. Nine digits keep a float32 exactly."""
     header = io.StringIO()
     # Where a semicolon or a tab parts cells, an unquoted one would begin a new cell.
@@ -49,7 +57,7 @@ def write_csv(path: Path, batches: Batches, count: int, columns: Sequence[str] =
     csv.writer(header, quoting=quoting).writerow(
         "'" * bool(_FORMULA.match(name)) + name for name in columns
     )
-    with atomic_write(path) as file:
+    with atomic_write(path, overwrite=overwrite) as file:
         if columns:
             file.write(f"{header.getvalue().removesuffix(csv.excel.lineterminator)}\n".encode())
         for batch in batches:
@@ -61,10 +69,30 @@ def unquoted_name(name: str) -> str:
     return name[1:] if name.startswith("'") and _FORMULA.match(name) else name
 
 
-def write_pngs(folder: Path, batches: Batches, count: int, columns: Sequence[str] = ()) -> None:
-    for index, image in enumerate(itertools.chain.from_iterable(batches)):
-        with atomic_write(folder / f"{index:0{len(str(count - 1))}}.png") as file:
-            to_picture(image).save(file, "PNG")
+def write_pngs(
+    folder: Path, batches: Batches, count: int, columns: Sequence[str] = (), overwrite: bool = True
+) -> None:
+    """Fills a folder that is new or empty. Pictures are never replaced, whatever `overwrite`."""
+    with _sole_writer(folder):
+        for index, image in enumerate(itertools.chain.from_iterable(batches)):
+            with atomic_write(folder / f"{index:0{len(str(count - 1))}}.png") as file:
+                to_picture(image).save(file, "PNG")
+
+
+@contextmanager
+def _sole_writer(folder: Path) -> Iterator[None]:
+    """Marks an empty folder as being filled, with a file that only one process can create."""
+    marker = folder / _UNFINISHED
+    with explaining(f"Cannot fill the folder {folder}"), atomic_write(marker, overwrite=False):
+        pass
+    try:
+        # A rival's draft of the marker may be there for a moment.
+        if by_leader(lambda: any(_UNFINISHED not in path.name for path in folder.iterdir())):
+            raise UserError(f"The folder {folder} is not empty. Give a new one.")
+        yield
+    finally:
+        if leads():
+            marker.unlink(missing_ok=True)
 
 
 def to_picture(image: Shaped[np.ndarray, "height width channels"]) -> Image.Image:

@@ -6,7 +6,7 @@ import fsspec
 import jax
 import numpy as np
 import pytest
-from etils.epath import backend
+from etils.epath import backend, gpath
 from fsspec.implementations.memory import MemoryFileSystem
 
 import mmjax
@@ -56,9 +56,23 @@ class Bucket(MemoryFileSystem):
         return [path.lstrip("/") for path in super().glob(pattern)]
 
 
-def test_stages_samples_and_sliced_flows_are_kept_in_a_bucket(tmp_path, monkeypatch):
+@pytest.fixture
+def tensorflow(tmp_path_factory, monkeypatch):
+    """A TensorFlow that epath has already found, and that fails if it is used."""
+    folder = tmp_path_factory.mktemp("packages")
+    (folder / "tensorflow.py").write_text("raise RuntimeError('TensorFlow was used.')")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("EPATH_USE_TF", "true")
+    # Beside TensorFlow, epath would ask Google what kind of bucket it is.
+    monkeypatch.setattr(gpath, "_is_zonal_gcs_bucket", lambda name: False, raising=False)
+    gpath._is_tf_installed.cache_clear()
+    assert gpath._is_tf_installed()
+    yield
+    gpath._is_tf_installed.cache_clear()
+
+
+def test_stages_samples_and_sliced_flows_are_kept_in_a_bucket(tensorflow, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("etils.epath.gpath._is_tf_installed", lambda: False)
     monkeypatch.setattr("mmjax.storage.paths.find_spec", lambda name: None)
     with pytest.raises(mmjax.UserError, match="gcs extra"):
         as_path("gs://bucket/run")
@@ -68,6 +82,8 @@ def test_stages_samples_and_sliced_flows_are_kept_in_a_bucket(tmp_path, monkeypa
     with claim(workdir := as_path("gs://bucket/run")):
         write_npz(path := stage(workdir, "samples", {"n": 1}) / "x.npz", [x], len(x))
     assert earlier_inputs(workdir, "samples") == [{"n": 1}]
+    with pytest.raises(mmjax.UserError, match="Another process wrote"):
+        write_npz(path, [-x], len(x), overwrite=False)
     np.testing.assert_array_equal(read_npz(path), x)
 
     flow = mmjax.swf.fit(x, key=key, particles=50, directions=8, workdir="gs://bucket/swf")
