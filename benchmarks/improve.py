@@ -1,9 +1,9 @@
-"""`improve` beside every plain solver and two cheap controls, in features that it never saw.
+"""`improve` beside every plain solver and cheap controls, in features that it never saw.
 
     python benchmarks/improve.py runs/fashion_score --dearer=20 --picture=improve.png
 
-The workdir gives the flow and the data, and keeps the plain samples. It is for labelled images,
-and budgets from 4 up.
+The workdir gives the flow and the data, and keeps the plain samples and the search. It is for
+labelled images, and budgets from 4 up.
 """
 
 import argparse
@@ -33,7 +33,7 @@ from mmjax.flows.grids import fit_grid
 from mmjax.flows.solvers import FIXED_STEP_SOLVERS
 from mmjax.storage.samples import to_picture
 
-SAMPLES, SCREENED, BATCH = 5_000, 2_000, 125
+SAMPLES, SCREENED, BATCH = 5_000, 1_000, 125
 
 
 class Bench:
@@ -132,6 +132,7 @@ def main() -> None:
     parser.add_argument("--budget", type=int, default=8)
     parser.add_argument("--dearer", type=int, help="another cost at which to show plain solvers")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--denoiser", action="store_true", help="also train that control")
     parser.add_argument("--picture", type=Path)
     flags = parser.parse_args()
     bench, seeds = Bench(flags.workdir), range(flags.seeds)
@@ -141,14 +142,15 @@ def main() -> None:
         name, plain = bench.best_plain(cost)
         samples[name] = drawn = [bench.stored(name, plain, seed, SAMPLES) for seed in seeds]
     samples["+ affine map"] = list(map(bench.affine(name, plain), drawn))
-    samples["+ denoiser"] = list(map(bench.denoiser(plain), drawn))
+    if flags.denoiser:
+        samples["+ denoiser"] = list(map(bench.denoiser(plain), drawn))
 
     samples |= {"its own best plain": [], "improve": []}
     for seed in seeds:
-        started, key = time.perf_counter(), jax.random.key(seed)
-        options = {"budget": flags.budget, "validation": validation}
+        started, key = time.process_time(), jax.random.key(seed)
+        options = {"budget": flags.budget, "validation": validation, "workdir": bench.folder}
         found = mmjax.improve(bench.velocity, bench.data, key=key, **options)
-        print(f"Seed {seed}: {time.perf_counter() - started:.0f} s. {found.findings}")
+        print(f"Seed {seed}: {time.process_time() - started:.0f} CPU-seconds. {found.findings}")
         euler = bench.plain("euler", np.linspace(0, 1, flags.budget + 1))
         print(f"  {found.solver} x {found.steps}, {found.plan}, cost {found.cost:.2f}")
         print(f"  {seconds(found) / seconds(euler):.2f} times as long as euler x {flags.budget}")
