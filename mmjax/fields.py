@@ -38,6 +38,12 @@ def field_arguments(shape: tuple[int, ...]) -> Arguments:
     return np.zeros((), np.float32), np.zeros((1, *shape), np.float32)
 
 
+def are_classes(cond: PyTree) -> bool:
+    """Whether conditions are one whole number for each example."""
+    array = isinstance(cond, np.ndarray | jax.Array)
+    return array and cond.ndim == 1 and jnp.issubdtype(cond.dtype, jnp.integer)
+
+
 def as_state(x: BatchLike) -> Batch:
     """Returns `x` in float32 or wider: a small correction is lost in half precision."""
     x = jnp.asarray(x)

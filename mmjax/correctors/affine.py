@@ -28,6 +28,13 @@ class Affine(NamedTuple):
             x.shape
         )
 
+    def shrunk(self, variance: float) -> "Affine":
+        """James-Stein shrinkage towards no move. `variance` is 1/n + 1/m, for the sets' sizes."""
+        axes = self.axes.shape[1]
+        noise, found = variance * axes * (axes + 1) / 4, float(np.square(self.moves).sum())
+        factor = max(1 - noise / max(found, 1e-30), 0)
+        return Affine(factor * self.shift, self.axes, factor * self.moves)
+
 
 def fit_affine(x: Rows, y: Rows, axes: Float[np.ndarray, "size axes"]) -> Affine:
     """Optimal transport from the Gaussian of `x` to that of `y`, along orthonormal `axes`."""

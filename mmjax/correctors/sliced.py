@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from mmjax.fields import Batch, Classes, Time
 from mmjax.sliced.leg import Leg, Points, fit_leg
 from mmjax.sliced.pyramid import Stage
+from mmjax.sliced.transport import MapOptions
 
 
 def fit_transport(
@@ -21,14 +22,19 @@ def fit_transport(
     stages: Sequence[Stage],
     seed: Sequence[int],
     *,
-    knots: int,
+    options: MapOptions,
     on_step: Callable[[int], object] = lambda directions: None,
 ) -> tuple[list[Leg], Points]:
     """Returns the fitted stages, and where they have taken `forward`."""
     legs, particles = [], forward
     for number, stage in enumerate(stages):
         leg, particles = fit_leg(
-            particles, backward, stage, (*seed, number), knots=knots, on_step=on_step
+            particles,
+            backward,
+            stage,
+            (*seed, number),
+            options=options,
+            on_step=on_step,
         )
         legs.append(leg)
     return legs, particles

@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from mmjax.data.dataset import Dataset, Source, Subset, concatenate
+from mmjax.data.repeats import first_occurrences, hold_out, shuffled
 from mmjax.errors import look_up
 
 VALIDATION_FRACTION = 0.15
 _TEST_FRACTION = 0.2
-_MAX_VALIDATION = 5_000
+MAX_VALIDATION = 5_000
 _MAX_TEST = 10_000
 
 
@@ -20,15 +19,19 @@ class Splits(NamedTuple):
 
 
 def split_source(source: Source, validation_fraction: float = VALIDATION_FRACTION) -> Splits:
-    """Holds out a test split unless the source has one, then a validation split from the rest."""
-    # NumPy freezes the stream of RandomState, so the splits outlive its upgrades.
-    order = np.random.RandomState(0).permutation(len(source.train.examples))
+    """Holds out a test split unless the source has one, then a validation split from the rest.
+
+    An example and its repeats stay in one split.
+    """
+    first = first_occurrences(source.train.examples)
+    order = shuffled(first)
     if source.test is None:
-        held, order = np.split(order, [min(round(_TEST_FRACTION * len(order)), _MAX_TEST)])
+        held, order = hold_out(order, first, min(round(_TEST_FRACTION * len(order)), _MAX_TEST))
         test = Subset(source.train, held)
     else:
         test = Subset.whole(source.test)
-    held, order = np.split(order, [min(round(validation_fraction * len(order)), _MAX_VALIDATION)])
+    wanted = min(round(validation_fraction * len(order)), MAX_VALIDATION)
+    held, order = hold_out(order, first, wanted)
     return Splits(Subset(source.train, order), Subset(source.train, held), test)
 
 

@@ -15,7 +15,7 @@ from mmjax.experiment.frozen import Frozen, probed_classes
 from mmjax.experiment.marginals import corrected_steps
 from mmjax.experiment.rules import check_values
 from mmjax.experiment.schedules import is_tuned
-from mmjax.fitting.improve.problem import FEWEST
+from mmjax.fitting.examples import FEWEST
 from mmjax.fitting.improve.search import check_settings
 from mmjax.pretrained.own import OwnFlow
 from mmjax.sampling.presets import PRESETS

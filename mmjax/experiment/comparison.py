@@ -12,6 +12,7 @@ from mmjax.errors import UserError, look_up
 from mmjax.experiment.features import FEATURES, PIXELS, check_size, load_features
 from mmjax.experiment.judge import Judge, find_copies
 from mmjax.metrics.neighbours import precision_and_recall
+from mmjax.metrics.scaling import fit_scaling
 from mmjax.metrics.statistics import MOST_KEPT
 
 
@@ -65,7 +66,7 @@ def compare(
 
 def _standardised_precision_and_recall(samples: Subset, reference: Subset) -> dict[str, float]:
     """In a table's own units, its widest column alone would decide which rows are neighbours."""
-    units, count = Units.fit(reference, standardise=True), min(len(samples), len(reference))
-    sides = (units.encode(side.at_most(min(count, MOST_KEPT))[:]) for side in (samples, reference))
-    precision, recall = precision_and_recall(*sides)
+    count = min(len(samples), len(reference), MOST_KEPT)
+    ours, real = (side.at_most(count)[:] for side in (samples, reference))
+    precision, recall = precision_and_recall(*map(fit_scaling(real).encode, (ours, real)))
     return {"precision": precision, "recall": recall}

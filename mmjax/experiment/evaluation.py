@@ -19,7 +19,7 @@ from mmjax.experiment.schedules import Schedules
 from mmjax.experiment.scoring import Scorer
 from mmjax.experiment.workdir import in_use, stage
 from mmjax.fitting.bulk import DivergenceError, draw_examples, sample_batches
-from mmjax.fitting.improve.corrections import TRANSPORT
+from mmjax.fitting.improve.corrections import TRANSPORTS
 from mmjax.flows.adapters import calls_in
 from mmjax.storage.files import read_record, write_record
 from mmjax.storage.samples import write_npz
@@ -111,7 +111,7 @@ class _Bench:
     def _nfe(self, corrector: str) -> int:
         if corrector in CORRECTORS:
             return CORRECTORS[corrector].nfe(self.run.config[corrector])
-        return 0 if corrector == TRANSPORT else calls_in(self.flow.field)
+        return 0 if corrector in TRANSPORTS else calls_in(self.flow.field)
 
     def _draw(self, name: str, candidate: Candidate, path: Path) -> dict[str, Any]:
         config, units, count, key = self.run.config, self.run.units, self.starts.samples, self._key

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mmjax.data.dataset import Subset
 from mmjax.experiment.candidates import Candidate
 from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.features import PIXELS
+from mmjax.experiment.examples import encoded, tuning_features
 from mmjax.experiment.workdir import SAMPLER, in_use, stage
 from mmjax.fields import Field
 from mmjax.fitting.improve.corrections import correctors
@@ -24,13 +23,14 @@ IMPROVED = "improved"
 
 
 class Improvement(NamedTuple):
-    """`found` is `plain` where no correction helps."""
+    """`found` is `plain` where no correction helps. A result of format 1 has not been `checked`."""
 
     found: Candidate
     plain: Candidate
     correctors: dict[str, Trained]
     folder: Path
     summary: dict[str, Any]
+    checked: bool
 
 
 def improve_flow(run: Context, flow: Trained) -> Improvement:
@@ -41,29 +41,20 @@ def improve_flow(run: Context, flow: Trained) -> Improvement:
         "features": run.tuning_features.protocol,
     }
     labels = run.classes and digest({"": run.classes.numbers(validation)})
-    own_features = run.tuning_features.protocol["features"] == PIXELS
-    detail = own_features and leave_detail(run.units.shape)
+    detail = not tuning_features(run) and leave_detail(run.units.shape)
     folder = stage(run.workdir, "improve", inputs | in_use(labels=labels, detail=detail))
 
-    def examples(part: Subset, flip: bool = False) -> tuple[np.ndarray, np.ndarray | None]:
-        part = part.at_most(section.count)
-        x = run.units.encode(part[:])
-        x = np.concatenate([x, x[:, :, ::-1]]) if flip else x
-        return x, np.resize(run.classes.numbers(part), len(x)) if run.classes else None
-
-    def features(x: np.ndarray) -> np.ndarray:
-        return np.concatenate(list(run.tuning_features.extract([run.units.decode(x)])))
-
     if not (folder / SAMPLER).exists():
-        (data, cond), held = examples(train, run.config.data.flip), examples(validation)
+        count, flip = section.count, run.config.data.flip
+        (data, cond), held = encoded(run, train, count, flip), encoded(run, validation, count)
         improve(
             flow.field,
             data,
             key=jax.random.key(run.seed("improve")),
             cond=cond,
-            source=examples(run.source.train, run.config.data.flip)[0] if run.source else None,
-            features=None if own_features else features,
-            validation=held if run.classes else held[0],
+            source=encoded(run, run.source.train, count, flip).x if run.source else None,
+            features=tuning_features(run),
+            validation=held if run.classes else held.x,
             workdir=folder,
             batch_size=run.config.batch_size,
             **section,
@@ -77,6 +68,7 @@ def improve_flow(run: Context, flow: Trained) -> Improvement:
         {name: Trained(field, folder, name) for name, field in fields.items()},
         folder,
         scores | {"summary": str(findings)},
+        findings.plain.c2st is not None,
     )
 
 

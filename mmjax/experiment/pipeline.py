@@ -21,6 +21,7 @@ from mmjax.data.units import Units
 from mmjax.errors import UserError, explaining
 from mmjax.experiment.candidates import has_classes
 from mmjax.experiment.checks import check_config, check_data, check_flow, check_meaning
+from mmjax.experiment.choice import check_finalists
 from mmjax.experiment.config.loading import complete, load_config
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.correctors import CORRECTORS, class_count
@@ -32,7 +33,7 @@ from mmjax.experiment.flow import fit_flow, flow_name, flow_stage, import_flow
 from mmjax.experiment.frozen import Frozen, find_flow, names_function
 from mmjax.experiment.improving import IMPROVED, improve_flow
 from mmjax.experiment.report.page import render_report
-from mmjax.experiment.schedules import Schedules, choose_schedules
+from mmjax.experiment.schedules import choose_schedules
 from mmjax.experiment.studies import STUDIES, study_configs
 from mmjax.experiment.suiting import suit_to_data
 from mmjax.experiment.swf import SlicedRun
@@ -145,13 +146,19 @@ def _correct(run: Context, flow: Trained) -> tuple[dict[str, Trained], dict[str,
     }
     schedules = choose_schedules(run, flow, correctors)
     networks = {name: part.folder.name for name, part in ({"flow": flow} | correctors).items()}
-    summary = None
+    summary, check, finalists = None, None, schedules.finalists
     if run.config.improve.budget:
-        found, plain, more, folder, summary = improve_flow(run, flow)
+        found, plain, more, folder, summary, checked = improve_flow(run, flow)
         corrected = schedules.corrected | ({IMPROVED: found} if found.plan else {})
-        schedules = Schedules(corrected, found, schedules.tuning, (plain,))
+        schedules = schedules._replace(corrected=corrected, chosen=found, rivals=(plain,))
         correctors, networks["improve"] = correctors | more, folder.name
-    results = evaluate(run, flow, correctors, schedules) | in_use(improve=summary)
+        finalists += (plain, found) if finalists or not checked else ()
+    elif schedules.tuning:
+        folder = (run.workdir / schedules.tuning["trials"]).parent
+    if finalists:
+        chosen, check = check_finalists(run, flow, correctors, finalists, schedules.plains, folder)
+        schedules = schedules._replace(chosen=chosen)
+    results = evaluate(run, flow, correctors, schedules) | in_use(improve=summary, check=check)
     return correctors, results | {"tuning": schedules.tuning, "networks": networks}
 
 

@@ -19,14 +19,27 @@ from mmjax.fitting.trials import Entry, Trials
 from mmjax.flows.adapters import calls_in
 from mmjax.sampling.presets import PRESETS
 
+_MOST_CHECKED = 3
+
 
 class Schedules(NamedTuple):
-    """The corrected samplers to report, by name, the one that `generate` uses, and plain ones."""
+    """What a run reports, and what it may choose from.
+
+    Attributes:
+        corrected: The corrected samplers, by name.
+        chosen: The one that `generate` uses, unless the check prefers another.
+        tuning: Its scores, or None if nothing was tuned.
+        rivals: Plain samplers to report beside those that the evaluation tries by itself.
+        finalists: The best plain sampler, and the corrected ones that scored better.
+        plains: All the plain samplers that tuning scored.
+    """
 
     corrected: dict[str, Candidate]
     chosen: Candidate
     tuning: dict[str, Any] | None
     rivals: tuple[Candidate, ...] = ()
+    finalists: tuple[Candidate, ...] = ()
+    plains: tuple[Candidate, ...] = ()
 
 
 def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Trained]) -> Schedules:
@@ -88,7 +101,9 @@ def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Train
             for r in plain_rivals(config.evaluation, [budget / calls_in(flow.field)])
             if cost(r) <= budget
         ]
-        chosen = min([best, *rivals], key=score)
+        chosen, leader = (min([first, *rivals], key=score) for first in (best, base))
+        affordable = sorted((c for c in corrected.values() if cost(c) <= budget), key=score)
+        better = [each for each in affordable if score(each) < score(leader)]
     tuning = {
         "trials": trials(tuned).path.relative_to(run.workdir).as_posix(),
         "examples": len(validation),
@@ -97,7 +112,11 @@ def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Train
         "chosen_score": score(chosen),
         "unhelpful": unhelpful,
     }
-    return Schedules(corrected, chosen, tuning)
+    if "guidance" in correctors:
+        # No plain sampler can be asked for a class, so none can stand in for a guided one.
+        return Schedules(corrected, chosen, tuning)
+    finalists = leader, *better[:_MOST_CHECKED]
+    return Schedules(corrected, chosen, tuning, finalists=finalists, plains=(base, *rivals))
 
 
 def is_tuned(config: ConfigDict) -> bool:

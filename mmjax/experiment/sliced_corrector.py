@@ -18,6 +18,7 @@ from mmjax.fitting.progress import progress_bar
 from mmjax.flows.integrate import time_grid
 from mmjax.sliced.leg import Points
 from mmjax.sliced.pyramid import as_grid, level_stages
+from mmjax.sliced.transport import MapOptions
 from mmjax.storage.legs import read_legs, write_legs
 
 _SIDES = ("forward", "backward")
@@ -43,8 +44,9 @@ def fit_sliced(run: Context, flow: Trained, name: str, classes: int) -> Trained:
         for index, step in left:
             forward, backward = (_points(side, index) for side in both)
             seed = run.seed(name), step
+            options = MapOptions(section.knots, adaptive=not run.units.images)
             legs, _ = fit_transport(
-                forward, backward, stages, seed, knots=section.knots, on_step=bar.update
+                forward, backward, stages, seed, options=options, on_step=bar.update
             )
             write_legs(_file(folder, step), legs, shape)
     return Trained(load_sliced(run.config, name, classes, shape, folder), folder, name)

@@ -17,6 +17,7 @@ from mmjax.experiment.workdir import PREVIEW, stage
 from mmjax.fitting.sliced import PREVIEWS, Fitting, Ride, Settings
 from mmjax.randomness import one_key_each
 from mmjax.sliced.leg import Points
+from mmjax.sliced.space import Space
 from mmjax.storage.files import read_record, write_record
 from mmjax.storage.samples import write_npz
 from mmjax.storage.tensors import Tensors, digest, write_tensors
@@ -60,7 +61,7 @@ class SlicedRun:
 
     def _samples(self, fitting: Fitting) -> tuple[Path, Path]:
         """Returns the flow's folder, and the file of its new samples."""
-        run, space, count = self._run, fitting.space, self._run.config.evaluation.count
+        run, count = self._run, self._run.config.evaluation.count
         keys = one_key_each(jax.random.key(run.seed("evaluation")), count)
         given = {} if self._given is None else {"images": self._given}
         asked = {"count": count, "seed": run.config.seed, "conditions": digest(given)}
@@ -75,25 +76,29 @@ class SlicedRun:
         samples, record = folder / "samples.npz", folder / "measures.json"
         model = fitting.record(flow) if recorded else None
         if not (record.exists() and samples.exists()):
+            space = model.space if model else fitting.space
             start = space.start(keys, self._asked, self._given)
             ride = fitting.carry(start, flow, model)
             examples = run.units.decode(space.decode(ride.points, self._given))
             write_npz(samples, [examples], count)
             if run.units.images:
-                write_tensors(folder / PREVIEW, self._pictures(fitting, ride, examples), {})
+                write_tensors(folder / PREVIEW, self._pictures(space, ride, examples), {})
             write_record(record, {"seconds": ride.seconds / count})
         return flow, samples
 
-    def _pictures(self, fitting: Fitting, ride: Ride, examples: Examples) -> Tensors:
+    def _pictures(self, space: Space, ride: Ride, examples: Examples) -> Tensors:
         """Returns grids of images, each [rows, columns, ...], under their captions."""
         decode = self._run.units.decode
-        stages = decode(fitting.space.decode(Points(jnp.asarray(ride.previews))))
+        classes = None if ride.points.classes is None else ride.points.classes[:PREVIEWS]
+        stages = np.stack(
+            [decode(space.decode(Points(x, classes))) for x in jnp.asarray(ride.previews)]
+        )
         pictures = {"New samples through the stages, from left to right": stages.swapaxes(0, 1)}
         if self._asked is not None:
             pictures["A class in each column"] = _by_class(examples, self._asked)
-        if self._given is not None and fitting.space.known is not None:
+        if self._given is not None and space.known is not None:
             originals = decode(self._given[:PREVIEWS])
-            masked = np.where(fitting.space.known, originals, np.uint8(128))
+            masked = np.where(space.known, originals, np.uint8(128))
             caption = "What was given, its inpainting, and the held-out original"
             pictures[caption] = np.stack([masked, examples[:PREVIEWS], originals])
         return pictures

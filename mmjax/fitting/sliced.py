@@ -21,17 +21,21 @@ from mmjax.fitting.bulk import even_batch_size, map_batches
 from mmjax.fitting.interruption import holding_signals
 from mmjax.fitting.progress import progress_bar
 from mmjax.fitting.sliced_flow import SlicedFlow, load
+from mmjax.metrics.scaling import is_spatial
 from mmjax.processes import by_leader
 from mmjax.randomness import derive_seed, one_key_each
 from mmjax.sliced.leg import Leg, Points, fit_leg
-from mmjax.sliced.pyramid import as_grid, plan
+from mmjax.sliced.modes import has_rare_mode
+from mmjax.sliced.pyramid import grid_for, plan
 from mmjax.sliced.space import Space
+from mmjax.sliced.transport import MapOptions
 from mmjax.storage.files import remove
 from mmjax.storage.legs import read_legs, write_legs
 from mmjax.storage.tensors import Tensors, digest, read_tensors, write_tensors
 
 FLOW = "flow.safetensors"
-_PROGRESS = "progress.safetensors"
+# Named by the method's version, so that a fit which another began starts afresh.
+_PROGRESS = "progress-2.safetensors"
 PREVIEWS = 8
 _RIDERS_A_DEVICE = 10_000
 # The particles may be gigabytes, so they are saved only as often as this share of the time allows.
@@ -96,7 +100,9 @@ class Fitting:
         if self._labels is not None and self._labels.dtype.kind in "OS":
             self._labels = self._labels.astype(str)
         self.space, self._settings, self._seed = Space.fit(self._data, labels, mask), settings, seed
-        grid, particles = as_grid(self.space.shape), settings.particles
+        spatial, particles = is_spatial(self._data), settings.particles
+        grid = grid_for(self.space.shape, spatial)
+        self._options = MapOptions(settings.knots, not spatial or has_rare_mode(self._data))
         directions = settings.directions or min(math.prod(grid) * -(-particles // 50), 10**6)
         self.stages = plan(
             grid, directions, particles, local=settings.local, pyramid=settings.pyramid
@@ -110,6 +116,8 @@ class Fitting:
         labels = None if self._labels is None else self._labels.astype(str)
         arrays = {"data": self._data} | mask | ({} if labels is None else {"labels": labels})
         settings = asdict(self._settings) | {"directions": self.directions}
+        # Format 1 fitted all data with fixed knots, which lose a rare mode.
+        settings |= {"adaptive": True} if self._options.adaptive else {}
         return settings | {"seed": self._seed, "data": digest(arrays)}
 
     def record(self, folder: Path | None) -> SlicedFlow:
@@ -127,13 +135,14 @@ class Fitting:
 
     def carry(self, riders: Points, folder: Path | None, flow: SlicedFlow | None = None) -> Ride:
         """Takes new points through the recorded `flow`, or else along while it is fitted."""
-        shown = previewed(len(self.stages))
+        shown = previewed(len(flow.legs if flow else self.stages))
         previews = np.zeros((len(shown), *riders.x[:PREVIEWS].shape), np.float32)
+        space = flow.space if flow else self.space
         size = even_batch_size(len(riders.x), _RIDERS_A_DEVICE * jax.device_count())
 
         def ride(number: int, leg: Leg, state: Tensors) -> None:
             started, points = time.perf_counter(), Points(state["riders"], riders.classes)
-            moved = map_batches(lambda p: self.space.confine(leg(p)).x, points, batch_size=size)
+            moved = map_batches(lambda p: space.confine(leg(p)).x, points, batch_size=size)
             state["riders"] = np.concatenate(list(moved))
             state["seconds"] += time.perf_counter() - started
             state["previews"][shown == number] = state["riders"][:PREVIEWS]
@@ -184,7 +193,7 @@ class Fitting:
                     data,
                     stage,
                     (self._seed, number),
-                    knots=self._settings.knots,
+                    options=self._options,
                     known=space.known,
                     on_step=bar.update,
                 )

@@ -9,12 +9,13 @@ from mmjax.errors import UserError
 from mmjax.fields import Batch, BatchLike, as_state
 from mmjax.randomness import one_key_each
 from mmjax.sliced.leg import Leg, Points
+from mmjax.sliced.means import Centre
 from mmjax.sliced.space import Space
 from mmjax.storage.legs import read_legs, write_legs
 from mmjax.storage.paths import as_path
 from mmjax.storage.tensors import check_replaceable
 
-_ARRAYS = ("centre", "scale", "low", "high", "known")
+_ARRAYS = ("centre", "scale", "low", "high", "known", "knee")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,8 @@ class SlicedFlow:
         check_replaceable(as_path(path), "sliced flow", "classes")
         space = self.space
         arrays = {name: array for name in _ARRAYS if (array := getattr(space, name)) is not None}
+        if space.conditional_mean:
+            arrays["conditional_mean"] = space.conditional_mean._asdict()
         classes = {"labels": space.labels, "shares": space.shares}
         write_legs(as_path(path), self.legs, space.shape, arrays, classes=classes)
 
@@ -60,4 +63,6 @@ def load(path: str | Path) -> SlicedFlow:
     if "classes" not in record:
         raise UserError(f"{path} is a corrector or a part of a fit, not a whole sliced flow.")
     arrays |= {name: tuple(values) for name, values in record["classes"].items()}
+    if "conditional_mean" in arrays:
+        arrays["conditional_mean"] = Centre(**arrays["conditional_mean"])
     return SlicedFlow(Space(known=arrays.pop("known", None), **arrays), tuple(legs))

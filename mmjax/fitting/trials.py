@@ -45,50 +45,23 @@ def read_trials(path: Path) -> dict[Plan, float]:
     return {tuple(Entry(*e) for e in plan): np.inf if s is None else s for plan, s in trials}
 
 
-class Trials:
-    """Scores plans by `judge` (lower is better), and keeps the scores in `path` to resume from.
-
-    Searches try no alpha beyond `largest_alpha`, of either sign.
-    """
+class PlanSamples:
+    """Draws samples of a sampler's plans from one noise. Plans share the solve before they part."""
 
     def __init__(
         self,
         sampler: Sampler,
         correctors: Mapping[str, Field],
-        judge: Callable[[Iterable[States]], float],
-        *,
         key: PRNGKeyArray,
         count: int,
         batch_size: int,
-        path: Path,
-        on_trial: Callable[[], object] = lambda: None,
-        largest_alpha: float = np.inf,
     ) -> None:
-        self.largest_alpha = largest_alpha
-        self.sampler, self._correctors, self._judge = sampler, correctors, judge
-        self._key, self._indices, self._cond = (
-            key,
-            np.arange(count),
-            sampler.origin.cond(key, count),
-        )
+        self.sampler, self._correctors = sampler, correctors
+        self._key, self._indices = key, np.arange(count)
+        self.cond = sampler.origin.cond(key, count)
         self._batch_size = even_batch_size(count, batch_size)
-        self.path, self._scores, self._on_trial = path, read_trials(path), on_trial
         self._arrival = lru_cache(maxsize=sampler.steps + 2)(self._solve_to)
         self._last_move = lru_cache(maxsize=4)(self._move_at_the_end)
-
-    def score(self, plan: Plan, changed: int = 0) -> float:
-        """Returns the score of `plan`. The solve up to step `changed` is shared between plans."""
-        if plan not in self._scores:
-            try:
-                score = self._judge([self._samples(plan, changed)])
-                # Hosts that round otherwise would go on to other trials.
-                self._scores[plan] = by_leader(lambda: score)
-            except DivergenceError:
-                self._scores[plan] = np.inf
-            trials = [(p, s if np.isfinite(s) else None) for p, s in self._scores.items()]
-            write_record(self.path, {"trials": trials})
-            self._on_trial()
-        return self._scores[plan]
 
     def relative_move(self, plan: Plan, corrector: str, step: int) -> float:
         """Returns how far an alpha of 1 moves the samples that reach `step`, over their spread."""
@@ -99,7 +72,7 @@ class Trials:
             moves = self._move(x, corrector, step)
         return float(np.sqrt(np.mean(moves**2) / np.mean(x.var(axis=0))))
 
-    def _samples(self, plan: Plan, changed: int) -> States:
+    def samples(self, plan: Plan, changed: int = 0) -> States:
         """At the last time, another alpha needs no call of the corrector."""
         last = self.sampler.steps
         plan = tuple(sorted(plan, key=lambda entry: entry.step == last))
@@ -113,7 +86,7 @@ class Trials:
         return self._run(plan, self._arrival(_before(plan, start), start), start)
 
     def _move_at_the_end(self, plan: Plan, corrector: str) -> tuple[States, States]:
-        x = self._samples(plan, self.sampler.steps)
+        x = self.samples(plan, self.sampler.steps)
         return x, self._move(x, corrector, self.sampler.steps)
 
     def _move(self, x: States, corrector: str, step: int) -> States:
@@ -143,8 +116,46 @@ class Trials:
         def run(x: Batch, indices: jax.Array, cond: PyTree | None) -> Batch:
             return move(x, sample_keys(self._key, indices), cond=cond)
 
-        batches = map_batches(run, x, self._indices, self._cond, batch_size=self._batch_size)
+        batches = map_batches(run, x, self._indices, self.cond, batch_size=self._batch_size)
         return np.concatenate(list(batches))
+
+
+class Trials(PlanSamples):
+    """Scores plans by `judge` (lower is better), and keeps the scores in `path` to resume from.
+
+    Searches try no alpha beyond `largest_alpha`, of either sign.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        correctors: Mapping[str, Field],
+        judge: Callable[[Iterable[States]], float],
+        *,
+        key: PRNGKeyArray,
+        count: int,
+        batch_size: int,
+        path: Path,
+        on_trial: Callable[[], object] = lambda: None,
+        largest_alpha: float = np.inf,
+    ) -> None:
+        super().__init__(sampler, correctors, key, count, batch_size)
+        self._judge, self.largest_alpha = judge, largest_alpha
+        self.path, self._scores, self._on_trial = path, read_trials(path), on_trial
+
+    def score(self, plan: Plan, changed: int = 0) -> float:
+        """Returns the score of `plan`. The solve up to step `changed` is shared between plans."""
+        if plan not in self._scores:
+            try:
+                score = self._judge([self.samples(plan, changed)])
+                # Hosts that round otherwise would go on to other trials.
+                self._scores[plan] = by_leader(lambda: score)
+            except DivergenceError:
+                self._scores[plan] = np.inf
+            trials = [(p, s if np.isfinite(s) else None) for p, s in self._scores.items()]
+            write_record(self.path, {"trials": trials})
+            self._on_trial()
+        return self._scores[plan]
 
 
 def _before(plan: Plan, step: int) -> Plan:

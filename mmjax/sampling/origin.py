@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Key, PRNGKeyArray, PyTree
 
 from mmjax.errors import UserError
-from mmjax.fields import NO_CLASS, Batch, BatchLike, as_state
+from mmjax.fields import NO_CLASS, Batch, BatchLike, are_classes, as_state
 from mmjax.randomness import sample_keys, source_noise
 from mmjax.sampling.conditions import batch_conditions, describe
 
@@ -95,12 +95,6 @@ class Origin(eqx.Module):
     def cond(self, key: PRNGKeyArray, count: int) -> PyTree | None:
         """Returns the conditions of the first `count` samples."""
         return _in_turn(self.conditions, key, np.arange(count))
-
-
-def are_classes(cond: PyTree) -> bool:
-    """Whether conditions are one whole number for each example."""
-    array = isinstance(cond, np.ndarray | jax.Array)
-    return array and cond.ndim == 1 and jnp.issubdtype(cond.dtype, jnp.integer)
 
 
 def _only_classes(conditions: PyTree) -> bool:

@@ -15,11 +15,12 @@ from mmjax.devices import collect, padded_rows, spread, whole_shares
 from mmjax.fields import Batch
 from mmjax.sliced.directions import Directions, Windows, draw_directions
 from mmjax.sliced.pyramid import Stage, as_grid, upsampler
-from mmjax.sliced.transport import Maps, fit_maps
+from mmjax.sliced.transport import MapOptions, Maps, fit_maps
 
 # Points in a stage's own space. A row for each coordinate, so that windows are whole rows.
 Cells: TypeAlias = Float[Array, "cells points"]
 Lines: TypeAlias = Float[Array, "*windows each points"]
+Code: TypeAlias = Int[Array, " points"] | Float[Array, "points code"]
 Freedom: TypeAlias = Float[Array, " cells"] | None
 
 # A coarse cell that is mostly known would need huge moves of its few other pixels.
@@ -27,10 +28,10 @@ _LEAST_FREEDOM = 0.3
 
 
 class Points(NamedTuple):
-    """Examples, with the classes that go along with them and never move."""
+    """Examples, with conditions that never move: a class each, or a code of any conditions."""
 
     x: Batch
-    classes: Int[Array, " batch"] | None = None
+    classes: Code | None = None
 
 
 class Leg(eqx.Module):
@@ -54,13 +55,12 @@ def fit_leg(
     stage: Stage,
     seed: Sequence[int],
     *,
-    knots: int,
+    options: MapOptions,
     known: Bool[ArrayLike, "*shape"] | None = None,
     on_step: Callable[[int], object] = lambda directions: None,
 ) -> tuple[Leg, Points]:
     """Returns the fitted stage, and where it has taken the particles. It uses all devices."""
-    classes = 0 if data.classes is None else int(data.classes.max()) + 1
-    directions = draw_directions(seed, stage, as_grid(data.x.shape[1:]), classes)
+    directions = draw_directions(seed, stage, as_grid(data.x.shape[1:]), _code_length(data.classes))
     freedom = _freedom(known, stage)
     counts = len(particles.x), len(data.x)
     moving, fixed = _on_all_devices(particles), _on_all_devices(data)
@@ -68,7 +68,7 @@ def fit_leg(
     for number in range(stage.steps):
         windows = directions.of_step(number)
         lines = _project(z, moving.classes, windows)
-        maps = fit_maps(lines, _project(target, fixed.classes, windows), knots, counts)
+        maps = fit_maps(lines, _project(target, fixed.classes, windows), options, counts)
         maps = Maps(np.asarray(maps.knots), stage.step_size * np.asarray(maps.moves))
         z = _move_many(z, freedom, windows, maps, lines)
         steps.append(maps)
@@ -79,6 +79,12 @@ def fit_leg(
     if jax.device_count() > 1:
         moved = jnp.asarray(collect(moved)[: counts[0]])
     return leg, particles._replace(x=moved)
+
+
+def _code_length(classes: Code | None) -> int:
+    if classes is None:
+        return 0
+    return int(classes.max()) + 1 if classes.ndim == 1 else classes.shape[1]
 
 
 def _on_all_devices(points: Points) -> Points:
@@ -120,11 +126,12 @@ def _replay(
 
 
 @jax.jit
-def _project(z: Cells, classes: Int[Array, " points"] | None, windows: Windows) -> Lines:
+def _project(z: Cells, classes: Code | None, windows: Windows) -> Lines:
     lines = jnp.matmul(windows.bases, z[windows.cells], precision="highest")
     if classes is None:
         return lines
-    return lines + windows.offsets @ jax.nn.one_hot(classes, windows.offsets.shape[-1], axis=0)
+    code = jax.nn.one_hot(classes, windows.offsets.shape[-1]) if classes.ndim == 1 else classes
+    return lines + windows.offsets @ code.T
 
 
 def _move(z: Cells, freedom: Freedom, windows: Windows, maps: Maps, lines: Lines) -> Cells:
@@ -141,8 +148,8 @@ def _move_many(z: Cells, freedom: Freedom, windows: Windows, maps: Maps, lines: 
 
 @partial(jax.jit, static_argnames="stage")
 def _descend(x: Batch, stage: Stage) -> Cells:
-    x = x.reshape(len(x), *as_grid(x.shape[1:]))
-    if x.shape[1:] != stage.grid:
+    if not _at_full_size(x.shape[1:], stage):
+        x = x.reshape(len(x), *as_grid(x.shape[1:]))
         down, across = _upsamplers(x.shape[1:], stage)
         x = jnp.einsum("nhwc,hi,wj->nijc", x, down, across, precision="highest")
     return x.reshape(len(x), -1).T
@@ -151,13 +158,14 @@ def _descend(x: Batch, stage: Stage) -> Cells:
 @partial(jax.jit, static_argnames="stage")
 def _ascend(x: Batch, z: Cells, stage: Stage, known: Bool[Array, "*shape"] | None) -> Batch:
     """Adds to `x` the moves that have taken it to `z`."""
-    if (grid := as_grid(x.shape[1:])) == stage.grid:
+    if _at_full_size(x.shape[1:], stage):
         return z.T.reshape(x.shape)
     moves = z - _descend(x, stage)
     if (freedom := _freedom(known, stage)) is not None:
         moves /= jnp.maximum(freedom, _LEAST_FREEDOM)[:, None]
-    down, across = _upsamplers(grid, stage)
-    moved = x + jnp.einsum("ijcn,hi,wj->nhwc", moves.reshape(*stage.grid, -1), down, across)
+    down, across = _upsamplers(as_grid(x.shape[1:]), stage)
+    moves = jnp.einsum("ijcn,hi,wj->nhwc", moves.reshape(*stage.grid, -1), down, across)
+    moved = x + moves.reshape(x.shape)
     return moved if known is None else jnp.where(known, x, moved)
 
 
@@ -166,9 +174,15 @@ def _freedom(known: Bool[ArrayLike, "*shape"] | None, stage: Stage) -> Freedom:
     if known is None:
         return None
     free = jnp.logical_not(known).reshape(as_grid(np.shape(known))).astype(float)
+    if _at_full_size(free.shape, stage):
+        return free.ravel()
     down, across = _upsamplers(free.shape, stage)
     share = jnp.einsum("hwc,hi,wj->ijc", free, down**2, across**2).ravel()
     return jnp.where(share < _LEAST_FREEDOM, 0, share)
+
+
+def _at_full_size(shape: tuple[int, ...], stage: Stage) -> bool:
+    return math.prod(shape) == math.prod(stage.grid)
 
 
 def _upsamplers(grid: tuple[int, ...], stage: Stage) -> tuple[np.ndarray, np.ndarray]:

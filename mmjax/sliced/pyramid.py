@@ -54,6 +54,11 @@ def as_grid(shape: tuple[int, ...]) -> Grid:
     return (shape[0], shape[1], math.prod(shape[2:])) if len(shape) > 1 else (1, 1, shape[0])
 
 
+def grid_for(shape: tuple[int, ...], spatial: bool) -> Grid:
+    """Windows and coarse levels suit only data whose neighbours are alike. Other data is a row."""
+    return as_grid(shape) if spatial else (1, 1, math.prod(shape))
+
+
 def plan(
     grid: Grid, directions: int, particles: int, *, local: bool = True, pyramid: bool = True
 ) -> list[Stage]:

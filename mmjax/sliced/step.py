@@ -6,7 +6,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from mmjax.errors import UserError
 from mmjax.fields import as_state
-from mmjax.sliced.transport import Maps, fit_maps
+from mmjax.sliced.transport import MapOptions, Maps, fit_maps
 
 # Only this many directions are projected at a time, so memory doesn't grow with their number.
 _BLOCK = 384
@@ -36,7 +36,7 @@ def step(
     moved, scale = jnp.copy(x), step_size * x.shape[1] / len(lines)
     for block in jnp.array_split(lines, -(-len(lines) // _BLOCK)):
         projections = _project(block, x)
-        maps = fit_maps(projections, _project(block, target), knots)
+        maps = fit_maps(projections, _project(block, target), MapOptions(knots))
         moved = _add_moves(moved, scale * block, maps, projections)
     return moved
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from mmjax.devices import collect, split_over
 
@@ -17,6 +17,12 @@ Knots: TypeAlias = Float[Array | np.ndarray, "*lines knots"]
 _SORTERS = ThreadPoolExecutor(thread_name_prefix="sort")
 _SORTED_AT_ONCE = 2**18
 _UNROLLED = 64
+# Knots are chosen among this many times as many quantiles.
+_CANDIDATES_A_KNOT = 16
+_FEWEST_ADAPTIVE = 6
+_EXTREME_POINTS = 3
+# A point beyond the outermost quantile loses this fraction of its distance from it.
+_PULL = 0.2
 
 
 class Maps(NamedTuple):
@@ -41,40 +47,122 @@ class Maps(NamedTuple):
 
         segments = tuple(jnp.moveaxis(value, -1, 0) for value in (low, high, slopes))
         first = jnp.broadcast_to(self.moves[..., :1], points.shape)
+        first = first.astype(jnp.result_type(points, slopes))
         return jax.lax.scan(add, first, segments, unroll=_UNROLLED)[0]
 
 
+class MapOptions(NamedTuple):
+    """How a 1-D map is fitted.
+
+    Attributes:
+        knots: The quantiles between which it is linear.
+        adaptive: The knots go where the map bends, as at the gap before a rare mode. Otherwise
+            they lie at fixed levels, which are less noisy.
+        tolerance: A quantile moves only until it is within this many standard errors of the
+            target's, so that sampling noise moves little.
+    """
+
+    knots: int
+    adaptive: bool = False
+    tolerance: float = 0.0
+
+
 def fit_maps(
-    source: Projections, target: Projections, knots: int, counts: tuple[int, int] | None = None
+    source: Projections,
+    target: Projections,
+    options: MapOptions,
+    counts: tuple[int, int] | None = None,
 ) -> Maps:
     """Matches quantiles of two sets of any sizes. With a knot for each source point it is exact.
 
     Points beyond the two `counts` are padding.
     """
     sources, targets = counts or (source.shape[-1], target.shape[-1])
-    if sources <= knots:
+    adaptive = options.adaptive and _FEWEST_ADAPTIVE <= options.knots < sources
+    candidates = options.knots * (_CANDIDATES_A_KNOT if adaptive else 1)
+    if sources <= candidates:
         edges = np.linspace(0, 1, sources + 1)
     else:
         # Closer together in the tails, where quantile functions bend.
-        edges = (1 - np.cos(np.linspace(0, np.pi, knots + 1))) / 2
-    levels = (edges[:-1] + edges[1:]) / 2
-    quantiles = _quantiles(source, sources, levels), _quantiles(target, targets, levels)
-    return _match(*quantiles, np.diff(edges))
+        edges = (1 - np.cos(np.linspace(0, np.pi, candidates + 1))) / 2
+    levels, masses = (edges[:-1] + edges[1:]) / 2, np.diff(edges)
+    if adaptive:
+        # The most extreme points are too noisy to be matched.
+        least = min(_EXTREME_POINTS / min(sources, targets), 0.05)
+        levels = np.clip(levels, least, 1 - least)
+    error = np.sqrt(levels * (1 - levels) * (1 / sources + 1 / targets))
+    bounds = _quantiles(target, targets, levels + options.tolerance * np.outer([-1, 1], error))
+    points = _quantiles(source, sources, levels)
+    if not adaptive:
+        return _match(points, bounds, masses, len(levels))
+    return _drawing_strays_in(_match(points, bounds, masses, options.knots - 2))
 
 
 @jax.jit
-def _match(source: Knots, target: Knots, masses: Float[np.ndarray, " knots"]) -> Maps:
-    # A map can't part points that coincide, so they all go to the mean of their targets.
-    tied = (source[..., :, None] == source[..., None, :]) * masses
-    return Maps(source, jnp.sum(tied * target[..., None, :], -1) / tied.sum(-1) - source)
+def _drawing_strays_in(maps: Maps) -> Maps:
+    """Adds two outer knots. Without them, a point beyond the rest would walk away at random."""
+    knots, moves = maps
+    span = knots[..., -1:] - knots[..., :1]
+    return Maps(
+        jnp.concatenate([knots[..., :1] - span, knots, knots[..., -1:] + span], axis=-1),
+        jnp.concatenate([moves[..., :1] + _PULL * span, moves, moves[..., -1:] - _PULL * span], -1),
+    )
 
 
-def _quantiles(points: Projections, count: int, levels: Float[np.ndarray, " knots"]) -> Knots:
+@jax.jit(static_argnames="knots")
+def _match(
+    source: Knots,
+    bounds: Float[Array | np.ndarray, "*lines 2 levels"],
+    masses: Float[np.ndarray, " levels"],
+    knots: int,
+) -> Maps:
+    def match(source: Knots, bounds: Knots) -> Maps:
+        moves = _mean_of_ties(source, jnp.clip(source, *bounds) - source, masses)
+        chosen = _bends(source, moves, masses, knots)
+        return Maps(source[chosen], moves[chosen])
+
+    return Maps(*jnp.vectorize(match, signature="(n),(2,n)->(k),(k)")(source, bounds))
+
+
+def _mean_of_ties(points: Knots, moves: Knots, masses: Knots) -> Knots:
+    """A map can't part sorted points that coincide, so they all make the mean of their moves."""
+    runs = jnp.cumsum(jnp.diff(points, prepend=points[:1]) > 0)
+    total, mass = (jax.ops.segment_sum(v, runs, len(runs)) for v in (moves * masses, masses))
+    return total[runs] / mass[runs]
+
+
+def _bends(points: Knots, moves: Knots, masses: Knots, count: int) -> Int[Array, " count"]:
+    """Chooses knots one by one, each where interpolating between the earlier ones errs most.
+
+    So they gather at the gaps between modes, however little mass lies beyond a gap.
+    """
+    places, last = jnp.arange(len(points)), len(points) - 1
+    if count == len(points):
+        return places
+
+    def miss(left: Array | int, right: Array | int) -> Knots:
+        slope = (moves[right] - moves[left]) / jnp.maximum(points[right] - points[left], 1e-30)
+        return jnp.abs(moves[left] + slope * (points - points[left]) - moves) * jnp.sqrt(masses)
+
+    def add(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        chosen, misses = state
+        new = misses.argmax()
+        left = jnp.where(chosen < new, chosen, 0).max()
+        right = jnp.where(chosen > new, chosen, last).min()
+        between = jnp.where(places < new, miss(left, new), miss(new, right))
+        misses = jnp.where((left < places) & (places < right), between, misses)
+        return chosen.at[number].set(new), misses
+
+    start = jnp.full(count, last).at[0].set(0), miss(0, last)
+    return jnp.sort(jax.lax.fori_loop(2, count, add, start)[0])
+
+
+def _quantiles(points: Projections, count: int, levels: Float[np.ndarray, "*levels"]) -> Knots:
     # Rounded, so that a level that falls on a point gives exactly that point, and ties show.
     fraction, below = np.modf(np.clip(levels * count - 0.5, 0, count - 1).round(6))
     ranks = np.minimum([below, below + 1], count - 1).astype(int)
-    around = _order_statistics(points, count, ranks)
-    low, high = around[..., 0, :], around[..., 1, :]
+    around = _order_statistics(points, count, np.moveaxis(ranks, 0, -1))
+    low, high = around[..., 0], around[..., 1]
     return low + (high - low) * fraction.astype(points.dtype)
 
 

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from mmjax.errors import UserError
 from mmjax.processes import by_leader, leads
 from mmjax.storage.paths import as_path, in_bucket, upload
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -145,6 +145,13 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
 
 def read_record(path: Path) -> dict[str, Any]:
     return decode_record(path.read_bytes(), path)
+
+
+def remembered(path: Path, compute: Callable[[], Any]) -> Any:
+    """Returns what `compute` gave, as JSON holds it. It runs once, even across a kill."""
+    if not path.exists():
+        write_record(path, {"value": compute()})
+    return read_record(path)["value"]
 
 
 def encode_record(record: dict[str, Any]) -> str:

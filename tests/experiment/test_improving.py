@@ -23,3 +23,13 @@ def test_a_budget_adds_the_improved_sampler_and_its_plain_rival_to_a_run(workdir
     assert sampler.cost <= 40
     samples = sampler(jax.random.key(derive_seed(0, "evaluation")), 256)
     np.testing.assert_allclose(samples, np.load(workdir / row["samples"])["samples"], atol=1e-4)
+
+
+def test_a_tuned_sampler_that_beats_improves_is_chosen_after_the_check(workdir):
+    config = tiny_config()
+    config.improve.update(budget=1.0, count=256, solvers=("euler",))
+    results = mmjax.run(config, workdir)
+    fds = {row["name"]: row["metrics"]["fd"] for row in results["rows"]}
+    assert fds[results["chosen"]] < fds["eulerx1"] / 2
+    assert 0.5 < results["check"]["plain"]["c2st"] <= 1
+    assert results["check"]["summary"] in (workdir / "report.html").read_text()

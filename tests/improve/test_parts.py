@@ -7,15 +7,13 @@ from hypothesis import strategies as st
 import mmjax
 from mmjax.correctors.affine import fit_affine
 from mmjax.correctors.denoiser import denoiser_displacement
-from mmjax.fitting.improve.improved import Findings
-from mmjax.fitting.improve.problem import Examples, pose
-from mmjax.fitting.improve.referee import Referee
 from mmjax.flows.grids import bent_grid, fit_grid
 from mmjax.metrics.components import fit_components, fit_features
 from mmjax.metrics.frechet import fit_gaussian, frechet_distance
 from mmjax.sampling.cost import operations
 from mmjax.sliced.leg import Points, blank_leg, fit_leg
 from mmjax.sliced.pyramid import Stage
+from mmjax.sliced.transport import MapOptions
 from tests.helpers import MEAN, STD, Counted, gaussian_velocity
 
 RANDOM = np.random.default_rng(0)
@@ -65,7 +63,7 @@ def test_a_blank_leg_takes_the_arithmetic_of_a_fitted_one():
         Points(jnp.asarray(X.reshape(-1, 4, 4, 1)), jnp.arange(500) % 3),
         Stage((2, 2, 1), 2, 3),
     )
-    legs = fit_leg(images, images, stage, [0], knots=8)[0], blank_leg(stage, 3, 8)
+    legs = fit_leg(images, images, stage, [0], options=MapOptions(8))[0], blank_leg(stage, 3, 8)
     fields = (lambda t, x, classes, leg=leg: leg(Points(x, classes)).x for leg in legs)
     fitted, blank = (operations(field, (4, 4, 1), images.classes) for field in fields)
     assert fitted == blank > 0
@@ -80,16 +78,6 @@ def test_components_keep_the_widest_directions_and_see_more_than_moments_in_the_
         for rows in (X[2_000:], corners[2_000:])
     )
     assert other > 10 * same
-
-
-def test_the_error_bar_is_the_spread_of_the_gain_over_fresh_draws():
-    gains, errors = [], []
-    for reference, noise in RANDOM.normal(size=(200, 2, 100, 2)).astype(np.float32):
-        problem = pose(None, X[:20], None, None, reference, 100, 100, 0)
-        referee = Referee(problem, lambda x: x)
-        gains.append(referee.fd(noise + 1) - referee.fd(noise + 0.5))
-        errors.append(referee.standard_error(noise + 1, noise + 0.5))
-    assert np.mean(errors) == pytest.approx(np.std(gains), rel=0.15)
 
 
 def test_the_default_features_see_grain_and_blur_that_the_components_miss():
@@ -113,19 +101,3 @@ def test_the_default_features_see_grain_and_blur_that_the_components_miss():
     blind, seeing = fds(fit_components(data)), fds(fit_features(data))
     assert max(blind) < 1.2 * blind[0]
     assert min(seeing[1:]) > 2 * seeing[0]
-
-
-def test_a_gain_in_fd_that_is_bought_with_blur_does_not_count():
-    random = np.random.default_rng(0)
-    coarse = np.kron(random.normal(size=(3, 600, 4, 4, 1)), np.ones((4, 4, 1)))
-    texture = random.normal(size=coarse.shape) * random.uniform(0.1, 0.3, (3, 600, 1, 1, 1))
-    data, held, other = np.float32(coarse + texture)
-    problem = pose(gaussian_velocity, data, None, None, held, 600, 128, 0)
-    referee = Referee(problem, None)
-    sets = other, other + 1, coarse[2] + 0.7 * texture[2]
-    real, shifted, blurred = (referee.verdict(referee.rows(Examples(x))) for x in sets)
-    assert blurred.fd < shifted.fd / 2
-    assert Findings("euler", [0, 1], 600, real, shifted, real).helped
-    findings = Findings("euler", [0, 1], 600, real, shifted, blurred)
-    assert not findings.helped
-    assert "harms fine detail" in str(findings)

@@ -61,7 +61,7 @@ def test_a_saved_sampler_gives_the_same_samples_and_refuses_another_flow(found, 
 
 def test_a_killed_search_goes_on_to_the_same_sampler_and_redoes_nothing(found, tmp_path):
     sampler, workdir = found[0], shutil.copytree(found[1], tmp_path / "copy")
-    for name in ("findings.json", "plan.json", "transport.safetensors"):
+    for name in ("findings.json", "plans.json", "transport.safetensors"):
         next(workdir.glob(f"*/{name}")).unlink()
     kept = {path: path.stat().st_mtime_ns for path in workdir.rglob("*.json")}
     again = mmjax.improve(FLOW, BENT, workdir=workdir, **SMALL)

@@ -12,6 +12,7 @@ from mmjax.correctors.sliced import fit_transport, sliced_displacement
 from mmjax.sliced.directions import draw_directions
 from mmjax.sliced.leg import Points, fit_leg
 from mmjax.sliced.pyramid import Stage, level_stages, plan, upsampler
+from mmjax.sliced.transport import MapOptions
 
 GRIDS = st.tuples(st.integers(1, 70), st.integers(1, 70), st.sampled_from([1, 3, 300]))
 
@@ -62,7 +63,7 @@ def test_a_coarse_local_step_is_the_dense_step_on_its_upsampled_directions():
     random = np.random.default_rng(0)
     x, data = jnp.asarray(random.normal(size=(2, 400, 6, 10, 3)), jnp.float32)
     stage = Stage((3, 5, 3), window=2, steps=1)
-    leg, moved = fit_leg(Points(x), Points(data**2), stage, [7], knots=8)
+    leg, moved = fit_leg(Points(x), Points(data**2), stage, [7], options=MapOptions(8))
     coarse = dense(jax.device_get(leg.directions), stage).reshape(-1, *stage.grid)
     lines = np.einsum("nijc,hi,wj->nhwc", coarse, upsampler(6, 3), upsampler(10, 5))
     flat = [a.reshape(len(a), -1) for a in (x, data**2, lines)]
@@ -76,7 +77,8 @@ def test_the_corrector_moves_new_forward_samples_onto_each_times_backward_margin
     mixing, stages = jnp.array([[1, 0.8], [0, 0.6]]), [Stage((1, 1, 2), 1, 30)]
     targets = [noise @ mixing, noise + 3]
     transports = [
-        fit_transport(Points(forward), Points(b), stages, [0], knots=8)[0] for b in targets
+        fit_transport(Points(forward), Points(b), stages, [0], options=MapOptions(8))[0]
+        for b in targets
     ]
     corrector = jax.jit(jax.tree_util.Partial(sliced_displacement, jnp.array([0.5, 1]), transports))
     np.testing.assert_allclose(np.cov((new + corrector(0.5, new)).T), mixing.T @ mixing, atol=0.1)

@@ -7,14 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmjax import UserError, swf
-from mmjax.sliced.transport import fit_maps
+from mmjax.sliced.transport import MapOptions, fit_maps
 
 RANDOM = np.random.default_rng
 
 
 def transported(source, target, knots, points=None):
     points = jnp.asarray(source if points is None else points, jnp.float32)
-    maps = fit_maps(jnp.asarray(source, jnp.float32), jnp.asarray(target, jnp.float32), knots)
+    maps = fit_maps(
+        jnp.asarray(source, jnp.float32), jnp.asarray(target, jnp.float32), MapOptions(knots)
+    )
     return np.asarray(points + jax.jit(type(maps).__call__)(maps, points))
 
 

@@ -83,7 +83,7 @@ def notes(results: dict[str, Any]) -> list[str]:
     warning = results.get("diagnosis", {}).get("warning")
     return [
         *([warning] if warning else []),
-        *([results["improve"]["summary"]] if "improve" in results else []),
+        *(results[key]["summary"] for key in ("improve", "check") if key in results),
         *(f"Tuning found no {name} correction that helps, so it has no row." for name in unhelpful),
         *(f"{name} diverged, so it has no row." for name in results["diverged"]),
         f"generate uses {results['chosen']}.",

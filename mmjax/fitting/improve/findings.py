@@ -2,42 +2,54 @@
 
 from typing import Any, NamedTuple
 
-from mmjax.fitting.improve.referee import Verdict
+from mmjax.fitting.evaluator import Scores
+
+_SCORED = ("real", "plain", "corrected")
 
 
 class Findings(NamedTuple):
-    """The best plain sampler and the best corrected one, on `samples` of fresh noise.
+    """The best plain sampler and the best corrected one, against the validation examples.
 
-    `real` is as many training examples, if there are. `error` is the standard error of the
-    difference in FD. With no correction worth checking, `corrected` is None, and `reason` says why.
+    Attributes:
+        solver: The plain sampler's.
+        grid: The plain sampler's times.
+        samples: How many each sampler drew, from the same fresh noise.
+        real: The scores of training examples.
+        plain: The scores of the plain sampler.
+        corrected: The scores of the returned correction, or else of the best one that failed the
+            check. None if no correction was worth checking.
+        error: The standard error of `gain`.
+        reason: Why the plain sampler is returned, if it is.
+        gain: By how much the correction lowers the FD, with the FD's small-sample bias removed.
+        helped: Whether the correction passed the check, and is returned.
     """
 
     solver: str
     grid: list[float]
     samples: int
-    real: Verdict
-    plain: Verdict
-    corrected: Verdict | None = None
+    real: Scores
+    plain: Scores
+    corrected: Scores | None = None
     error: float = 0.0
     reason: str = ""
+    gain: float = 0.0
+    helped: bool = False
 
-    @property
-    def gain(self) -> float:
-        return self.plain.fd - self.corrected.fd if self.corrected else 0.0
-
-    @property
-    def helped(self) -> bool:
-        return self.gain > self.error / 2 and not self._harms_detail
-
-    @property
-    def _harms_detail(self) -> bool:
-        return bool(self.corrected and self.corrected.harm(self.plain, self.real))
+    def record(self) -> dict[str, Any]:
+        scores = {name: getattr(self, name) for name in _SCORED}
+        return self._asdict() | {name: each and each._asdict() for name, each in scores.items()}
 
     @classmethod
-    def from_record(cls, record: list[Any]) -> "Findings":
-        solver, grid, count, real, plain, corrected, *rest = record
-        verdicts = Verdict(*real), Verdict(*plain), corrected and Verdict(*corrected)
-        return cls(solver, grid, count, *verdicts, *rest)
+    def from_record(cls, record: dict[str, Any]) -> "Findings":
+        scores: dict[str, Any] = {name: record[name] and Scores(**record[name]) for name in _SCORED}
+        return cls(**record | scores)
+
+    @classmethod
+    def from_format_1(cls, record: list[Any], helped: bool) -> "Findings":
+        solver, grid, samples, real, plain, corrected, error, reason = record
+        scores = Scores(*real), Scores(*plain), corrected and Scores(*corrected)
+        gain = plain[0] - corrected[0] if corrected else 0.0
+        return cls(solver, grid, samples, *scores, error, reason * (not helped), gain, helped)
 
     def __str__(self) -> str:
         plain, corrected = self.plain, self.corrected
@@ -45,13 +57,25 @@ class Findings(NamedTuple):
             f"The best plain sampler, {self.solver} in {len(self.grid) - 1} steps, has validation "
             f"FD {plain.fd:.3g}, where real data has {self.real.fd:.3g}. "
         )
-        change = f"{self.gain:.3g} ± {self.error:.2g}"
         if corrected and self.helped:
+            change = f"{self.gain:.3g} ± {self.error:.2g}"
             return (
-                f"{text}Corrections lower that by {change}, and take precision from "
-                f"{plain.precision:.2f} to {corrected.precision:.2f} and recall from "
-                f"{plain.recall:.2f} to {corrected.recall:.2f}."
+                f"{text}Corrections lower that by {change}, and take {changes(plain, corrected)}."
             )
-        reason = f"the best correction's gain is only {change}" if corrected else self.reason
-        reason = "the best correction harms fine detail" if self._harms_detail else reason
-        return f"{text}It is returned as it is, because {reason}."
+        return f"{text}It is returned as it is, because {self.reason}."
+
+
+def changes(before: Scores, after: Scores) -> str:
+    names = {
+        "c2st": "C2ST",
+        "marginal": "the largest marginal distance",
+        "coverage": "the lowest coverage of a region",
+        "precision": "precision",
+        "recall": "recall",
+    }
+    *others, last = (
+        f"{name} from {getattr(before, key):.2f} to {getattr(after, key):.2f}"
+        for key, name in names.items()
+        if getattr(before, key) is not None
+    )
+    return f"{', '.join(others)} and {last}"

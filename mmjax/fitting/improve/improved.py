@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from mmjax.correctors.transport import Transport
 from mmjax.errors import UserError
 from mmjax.fields import Field, retraced
-from mmjax.fitting.improve.corrections import TRANSPORT, correctors
+from mmjax.fitting.improve.corrections import TRANSPORTS, correctors
 from mmjax.fitting.improve.findings import Findings
 from mmjax.fitting.improve.fingerprint import Fingerprint
-from mmjax.fitting.improve.transport import Transport
 from mmjax.fitting.trials import Entry, Plan, with_plan
 from mmjax.pretrained.own import OwnFlow
 from mmjax.sampling.origin import Origin
@@ -23,6 +23,7 @@ from mmjax.sampling.sampler import Sampler
 from mmjax.storage.legs import read_legs, write_legs
 from mmjax.storage.paths import as_path
 from mmjax.storage.tensors import Tensors, check_replaceable, read_tensors, write_tensors
+from mmjax.storage.transports import transport_arrays, transport_from
 
 # The conditions at which the fingerprint was taken.
 _PROBED = "probed"
@@ -46,7 +47,7 @@ class Improved(Sampler):
         findings: Findings,
         fingerprint: Fingerprint | None = None,
     ) -> "Improved":
-        transport = transport if any(entry.corrector == TRANSPORT for entry in plan) else None
+        transport = transport if any(entry.corrector in TRANSPORTS for entry in plan) else None
         sampler = with_plan(plain, correctors(plain.velocity, transport), plan)
         # Taken now: by the time of saving, the flow may have other weights.
         known = fingerprint or Fingerprint.of(plain.velocity, plain.shape, plain.origin.conditions)
@@ -65,7 +66,8 @@ class Improved(Sampler):
         check_replaceable(as_path(path), "sampler", "findings")
         origin = self.origin if with_data else self.origin.without_data()
         transport = self.transport
-        arrays = _given_arrays(origin, self.fingerprint) | (transport.arrays if transport else {})
+        arrays = _given_arrays(origin, self.fingerprint)
+        arrays |= transport_arrays(transport) if transport else {}
         write_legs(
             as_path(path),
             transport.legs if transport else [],
@@ -74,7 +76,7 @@ class Improved(Sampler):
             solver=self.solver,
             grid=np.asarray(self.grid).tolist(),
             plan=self.plan,
-            findings=self.findings,
+            findings=self.findings.record(),
             conditions=as_literal(origin.conditions),
             probe=self.fingerprint.outputs,
         )
@@ -94,8 +96,9 @@ def load_improved(path: Path, velocity: Field, check_flow: bool = True) -> Impro
         )
     plain = Sampler(velocity, shape, np.array(record["grid"]), record["solver"], origin=origin)
     plan = tuple(Entry(*entry) for entry in record["plan"])
-    findings = Findings.from_record(record["findings"])
-    transport = Transport.stored(legs, arrays) if "affine" in arrays else None
+    stored, transport = record["findings"], transport_from(legs, arrays)
+    named = isinstance(stored, dict)
+    findings = Findings.from_record(stored) if named else Findings.from_format_1(stored, bool(plan))
     # One that was taken at the user's own rows is taken anew, so that `save` leaves those out.
     at_own_rows = origin.conditions is not None and _PROBED not in arrays
     return Improved.of(plain, plan, transport, findings, None if at_own_rows else fingerprint)

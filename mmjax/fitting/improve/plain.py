@@ -11,8 +11,9 @@ from jaxtyping import Float
 
 from mmjax.errors import UserError
 from mmjax.fitting.bulk import DivergenceError
+from mmjax.fitting.check import TEACHER, solver_error
+from mmjax.fitting.evaluator import Evaluator
 from mmjax.fitting.improve.problem import Problem
-from mmjax.fitting.improve.referee import Referee
 from mmjax.fitting.progress import progress_bar
 from mmjax.flows.adapters import calls_in
 from mmjax.flows.grids import fit_grid
@@ -21,8 +22,6 @@ from mmjax.flows.solvers import FIXED_STEP_SOLVERS
 from mmjax.sampling.sampler import Sampler
 
 _GRID_PATHS = 32
-# Midpoint steps of the solve that grids are fitted to. It never asks about t = 1.
-_FINE_STEPS = 32
 
 
 class Ranked(NamedTuple):
@@ -33,8 +32,8 @@ class Ranked(NamedTuple):
 
 
 class PlainSamplers:
-    def __init__(self, problem: Problem, referee: Referee) -> None:
-        self._problem, self._referee = problem, referee
+    def __init__(self, problem: Problem, evaluator: Evaluator) -> None:
+        self._problem, self._evaluator = problem, evaluator
         self._paths = min(_GRID_PATHS, problem.share(20) // 4)
 
     def steps_within(self, solver: str, budget: float) -> int:
@@ -52,7 +51,7 @@ class PlainSamplers:
                 bar.update()
         return sorted((each for each in ranked if each.fd < math.inf), key=lambda each: each.fd)
 
-    def best(self, ranked: Sequence[Ranked]) -> Sampler:
+    def leader(self, ranked: Sequence[Ranked]) -> Sampler:
         """Returns the first of `ranked`, or its solver with fewer steps while that is no worse."""
         if not ranked:
             raise UserError(
@@ -67,6 +66,17 @@ class PlainSamplers:
             best = fewer
         return best.sampler
 
+    def most_accurate(self, ranked: Sequence[Ranked]) -> Sampler:
+        """Returns the one whose samples are nearest to the teacher's."""
+
+        def errors() -> list[float]:
+            return [solver_error(self._miss(each.sampler)) for each in ranked]
+
+        try:
+            return ranked[int(np.argmin(self._problem.remember("errors", errors)))].sampler
+        except DivergenceError:
+            return ranked[0].sampler
+
     def _better_grid(self, solver: str, steps: int) -> Ranked:
         problem = self._problem
         found = problem.remember(f"{solver}x{steps}", lambda: list(self._try(solver, steps)))
@@ -79,19 +89,22 @@ class PlainSamplers:
         try:
             yield self._fd(even), even.grid.tolist()
             if steps > 1:
-                grid = fit_grid(lambda grid: self._miss(replace(even, grid=grid)), steps)
+                grid = fit_grid(lambda grid: self._miss(replace(even, grid=grid)).ravel(), steps)
                 yield self._fd(replace(even, grid=grid)), grid.tolist()
         except DivergenceError:
             return
 
     def _fd(self, sampler: Sampler) -> float:
         samples = self._problem.samples(sampler, "plain", self._problem.share(20))
-        return self._referee.fd(self._referee.rows(samples))
+        return self._evaluator.fd(self._evaluator.describe(samples), self._evaluator.training)
 
-    def _miss(self, sampler: Sampler) -> Float[np.ndarray, " errors"]:
-        return np.ravel(self._problem.samples(sampler, "grid", self._paths).x - self._fine)
+    def _miss(self, sampler: Sampler) -> Float[np.ndarray, "paths *shape"]:
+        return self._standardised(sampler) - self._teacher
+
+    def _standardised(self, sampler: Sampler) -> Float[np.ndarray, "paths *shape"]:
+        return self._evaluator.scaling.encode(self._problem.samples(sampler, "grid", self._paths).x)
 
     @cached_property
-    def _fine(self) -> Float[np.ndarray, "paths *shape"]:
-        fine = self._problem.plain("midpoint", time_grid(_FINE_STEPS))
-        return self._problem.samples(fine, "grid", self._paths).x
+    def _teacher(self) -> Float[np.ndarray, "paths *shape"]:
+        solver, steps = TEACHER
+        return self._standardised(self._problem.plain(solver, time_grid(steps)))

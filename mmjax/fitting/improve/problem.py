@@ -1,61 +1,30 @@
 """What `improve` is given: checked, split, and with a folder in which its work resumes."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float32, PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 
 from mmjax.errors import UserError
-from mmjax.fields import BatchLike, Field, as_state
+from mmjax.fields import BatchLike, Field, are_classes
 from mmjax.fitting.bulk import sample_batches
+from mmjax.fitting.examples import FEWEST, Examples
 from mmjax.flows.integrate import Grid, time_grid
 from mmjax.randomness import derive_seed
-from mmjax.sampling.origin import Origin, are_classes
+from mmjax.sampling.origin import Origin
 from mmjax.sampling.sampler import Sampler
-from mmjax.storage.files import read_record, write_record
+from mmjax.storage.files import remembered
 
-_HELD_OUT = 0.15
-_MOST_HELD_OUT = 5_000
-FEWEST = 16
-# An FD of few samples favours those that vary too little, so a cheap flow is judged on more.
+# More samples make every comparison surer, and a flow of fewer FLOPs than this can afford them.
 _CHEAP, _MORE_IF_CHEAP = 10**7, 5
 
-
-class Examples(NamedTuple):
-    x: Float32[np.ndarray, "count *shape"]
-    cond: PyTree | None = None
-
-    @classmethod
-    def checked(cls, name: str, x: BatchLike, cond: PyTree | None = None) -> "Examples":
-        x, cond = np.asarray(x), jax.tree.map(np.asarray, cond)
-        as_state(x[:1] if x.ndim else x)
-        if x.ndim < 2:
-            raise UserError(f"{name} must be a batch, such as [count, features], not {x.shape}.")
-        if any(part.shape[:1] != x.shape[:1] for part in jax.tree.leaves(cond)):
-            raise UserError(
-                f"Each array of the conditions needs a row for each of {name}'s {len(x)}."
-            )
-        if any(part.dtype.kind in "OSU" for part in jax.tree.leaves(cond)):
-            raise UserError("Conditions must be arrays of numbers, as the velocity takes them.")
-        return cls(x, cond)
-
-    def split(self, held_out: bool, count: int) -> tuple["Examples", "Examples"]:
-        """Returns up to `count` examples to fit to and, if asked, others. No seed changes them."""
-        order = np.random.RandomState(0).permutation(len(self.x))
-        held = min(round(_HELD_OUT * len(order)), _MOST_HELD_OUT) if held_out else 0
-        return self._take(order[held:][:count]), self._take(order[:held])
-
-    def _take(self, rows: np.ndarray) -> "Examples":
-        x, cond = jax.tree.map(itemgetter(rows), tuple(self))
-        if not np.isfinite(x).all():
-            raise UserError("The examples hold NaN or infinite values. Remove those first.")
-        return Examples(x.astype(np.float32, copy=False), cond)
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -98,11 +67,7 @@ class Problem:
         return wanted if starts is None else min(wanted, len(starts))
 
     def remember(self, name: str, compute: Callable[[], Any]) -> Any:
-        """Returns what `compute` gave, as JSON holds it. It runs once, even across a kill."""
-        path = self.folder / f"{name}.json"
-        if not path.exists():
-            write_record(path, {"value": compute()})
-        return read_record(path)["value"]
+        return remembered(self.folder / f"{name}.json", compute)
 
 
 def pose(
@@ -116,20 +81,13 @@ def pose(
     seed: int,
 ) -> Problem:
     """Checks and splits the arguments of `improve`."""
-    fitted, held = Examples.checked("data", data, cond).split(validation is None, count)
-    if validation is not None:
-        if isinstance(validation, tuple) != (cond is not None):
-            raise UserError(
-                "validation= is a pair (examples, conditions) with cond=, else a batch."
-            )
-        given = Examples.checked("validation", *(validation if cond is not None else [validation]))
-        held, _ = given.split(False, count)
+    fitted, held = _split(Examples.checked("data", data, cond), validation, count)
     # All the classes, since a rare one may be missing from the examples that are fitted to.
     fitting = judging = Origin(None, cond if are_classes(cond) else fitted.cond)
     parts = {"data": fitted, "validation": held}
     if source is not None:
         paired = cond if np.shape(source)[:1] == np.shape(data)[:1] else None
-        first, second = Examples.checked("source", source, paired).split(True, count)
+        first, second = Examples.checked("source", source, paired).split(count)
         fitting, judging = (
             Origin(each.x, fitted.cond if paired is None else each.cond) for each in (first, second)
         )
@@ -143,6 +101,22 @@ def pose(
     if _layout(held.cond) != _layout(fitted.cond):
         raise UserError("The conditions of validation must have the structure and shapes of cond.")
     return Problem(velocity, fitted, held, fitting, judging, int(count), batch_size, seed)
+
+
+def _split(data: Examples, validation: Any, count: int) -> tuple[Examples, Examples]:
+    """Returns examples to fit to and held-out ones. No example is among both."""
+    if validation is None:
+        return data.split(count)
+    if isinstance(validation, tuple) != (data.cond is not None):
+        raise UserError("validation= is a pair (examples, conditions) with cond=, else a batch.")
+    given = Examples.checked("validation", *(validation if data.cond is not None else [validation]))
+    fitted, given = data.at_most(count), given.at_most(count)
+    # `pose` refuses examples of another shape.
+    held = given.unseen_in(fitted) if given.x.shape[1:] == fitted.x.shape[1:] else given
+    if len(held.x) < max(len(given.x) / 2, min(FEWEST, len(given.x))):
+        _log.warning("validation= repeats the data, so part of the data is held out instead.")
+        return data.split(count)
+    return fitted, held
 
 
 def _layout(cond: PyTree) -> PyTree:

@@ -13,17 +13,18 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
+from mmjax.correctors.transport import Transport
 from mmjax.errors import UserError, look_up
 from mmjax.fields import BatchLike, Field, retraced
-from mmjax.fitting.bulk import DivergenceError
-from mmjax.fitting.improve.corrections import correctors, find_plan, shortfall
-from mmjax.fitting.improve.findings import Findings
+from mmjax.fitting.evaluator import Evaluator, Extract
+from mmjax.fitting.examples import FEWEST
+from mmjax.fitting.improve.corrections import correctors, find_plans
+from mmjax.fitting.improve.finals import Finals
 from mmjax.fitting.improve.improved import Improved, as_literal, probe
 from mmjax.fitting.improve.plain import PlainSamplers, Ranked
-from mmjax.fitting.improve.problem import FEWEST, Problem, pose
-from mmjax.fitting.improve.referee import Extract, Referee, Verdict
-from mmjax.fitting.improve.transport import Transport, affordable_stages, fitted_transport
-from mmjax.fitting.trials import Entry, Plan, with_plan
+from mmjax.fitting.improve.problem import Problem, pose
+from mmjax.fitting.improve.transport import Transports
+from mmjax.fitting.trials import Entry
 from mmjax.flows.adapters import calls_in
 from mmjax.flows.solvers import FIXED_STEP_SOLVERS
 from mmjax.pretrained.own import as_probed_before
@@ -37,6 +38,8 @@ from mmjax.storage.tensors import digest
 # The most of the budget that the flow's steps give up for a transport, and for a denoiser.
 _SHARE = 1 / 4
 _SOLVERS_TO_CORRECT = 3
+# Of the search. Work that another version began in a workdir is not taken up.
+_VERSION = 2
 
 _log = logging.getLogger(__name__)
 
@@ -82,73 +85,65 @@ def improve(
         retraced(velocity), data, cond, source, validation, count, batch_size, seed_of(key)
     )
     outputs = probe(problem.velocity, problem.shape, problem.fitting)
-    referee = Referee(problem, features)
+    evaluator = Evaluator(problem.data, problem.validation, features, batch_size)
     try:
         as_literal(problem.data.cond)
     except UserError as error:
         _log.warning("The result can be used, but not saved. %s", error)
     solvers = [name for name in FIXED_STEP_SOLVERS if name in solvers]
-    inputs = {"probe": outputs, "budget": float(budget), "solvers": solvers}
+    inputs = {"probe": outputs, "budget": float(budget), "solvers": solvers, "version": _VERSION}
     if workdir:
         records = sorted(as_path(workdir).glob("improve-*/probe.json"))
         earlier = (read_record(path)["value"] for path in records)
-        inputs |= _identity(problem, referee) | {"probe": as_probed_before(outputs, earlier)}
+        inputs |= _identity(problem, evaluator) | {"probe": as_probed_before(outputs, earlier)}
     with (
         tempfile.TemporaryDirectory() as scratch,
         own_folder(workdir or scratch, "improve", by_leader(lambda: inputs)) as folder,
     ):
         problem = replace(problem, folder=folder)
         problem.remember("probe", lambda: inputs["probe"])
-        sampler = _search(problem, referee, budget, solvers)
+        sampler = _search(problem, evaluator, budget, solvers)
     _log.log(logging.INFO if sampler.findings.helped else logging.WARNING, "%s", sampler.findings)
     return sampler
 
 
-def _search(problem: Problem, referee: Referee, budget: float, solvers: list[str]) -> Improved:
-    plains = PlainSamplers(problem, referee)
+def _search(problem: Problem, evaluator: Evaluator, budget: float, solvers: list[str]) -> Improved:
+    plains, finals = PlainSamplers(problem, evaluator), Finals(problem, evaluator)
     ranked = plains.rank(solvers, budget)
-    plain = plains.best(ranked)
-
-    def verdicts(count: int) -> list[Verdict]:
-        """Of the plain sampler, of real data, and of no more samples than there is real data."""
-        rows = referee.rows(problem.samples(plain, "trials", count))
-        real = referee.rows(problem.data.split(False, count)[0])
-        return [referee.verdict(each) for each in (rows, real, rows[: len(real)])]
-
-    found = problem.remember("rivals", lambda: verdicts(problem.share(10)))
-    whole, real, as_many = (Verdict(*verdict) for verdict in found)
-    base, plan, transport, corrected = plain, Plan(), None, None
+    plain = finals.best_plain(plains.leader(ranked), plains.most_accurate(ranked))
+    base, plans, transport, fields = plain, [], None, {}
     reason = "it already scores as real data does"
-    # An FD on few examples favours samples that vary too little, which recall shows.
-    if as_many.fd > real.fd or shortfall(as_many, real, real, len(problem.validation.x)):
-        base, transport = _base(problem, plains, ranked, plain, budget)
+    if not finals.looks_real(plain):
+        transports = Transports(problem, evaluator.spatial)
+        base, transport = _base(problem, plains, transports, ranked, plain, budget)
         fields = correctors(problem.velocity, transport)
-        entries = problem.remember(
-            "plan", lambda: find_plan(problem, referee, base, fields, budget, (whole, real))
+        found = problem.remember(
+            "plans", lambda: find_plans(problem, evaluator, base, fields, budget, plain)
         )
-        plan = tuple(Entry(*entry) for entry in entries)
-        corrected = with_plan(base, fields, plan) if plan else None
+        plans = [tuple(Entry(*entry) for entry in plan) for plan in found]
         reason = "no correction helps"
         if not transport:
-            reason = "beside this flow's arithmetic, a transport costs more than the budget leaves"
-    findings = Findings.from_record(
-        problem.remember(
-            "findings", lambda: _compare(problem, referee, plain, corrected)._replace(reason=reason)
-        )
-    )
-    if not findings.helped:
-        base, plan = plain, ()
-    return Improved.of(replace(base, origin=problem.fitting), plan, transport, findings)
+            reason = "beside this flow's FLOPs, a transport costs more than the budget leaves"
+    plan, findings = finals.best_plan(plain, base, fields, plans, reason)
+    chosen = replace(base if plan else plain, origin=problem.fitting)
+    return Improved.of(chosen, plan, transport, findings)
 
 
 def _base(
-    problem: Problem, plains: PlainSamplers, ranked: list[Ranked], plain: Sampler, budget: float
+    problem: Problem,
+    plains: PlainSamplers,
+    transports: Transports,
+    ranked: list[Ranked],
+    plain: Sampler,
+    budget: float,
 ) -> tuple[Sampler, Transport | None]:
     """Returns the best plain sampler that leaves room for corrections, and its transport."""
     # A denoiser is a call of the flow and a little arithmetic.
     denoising = 1.01 * calls_in(problem.velocity)
-    left = budget - denoising * (denoising <= 1.02 * _SHARE * budget)
-    room = left - affordable_stages(problem, _SHARE * budget)[1]
+    # Its noise levels suit images. A table gains more from another step of the solver.
+    reserved = transports.spatial and denoising <= 1.02 * _SHARE * budget
+    left = budget - denoising if reserved else budget
+    room = left - transports.affordable(_SHARE * budget)[1]
     base = plain
     if plain.cost > room:
         leaders = [
@@ -157,26 +152,8 @@ def _base(
         base = next(
             iter(plains.rank(leaders[:_SOLVERS_TO_CORRECT], room)), Ranked(0, plain)
         ).sampler
-    stages, _ = affordable_stages(problem, left - base.cost)
-    return base, None if stages is None else fitted_transport(problem, base, stages)
-
-
-def _compare(
-    problem: Problem, referee: Referee, plain: Sampler, corrected: Sampler | None
-) -> Findings:
-    """Judges both on noise that the search has not seen."""
-    count = problem.share(5)
-    rows = referee.rows(problem.samples(plain, "check", count))
-    real = referee.verdict(referee.rows(problem.data.split(False, count)[0]))
-    findings = Findings(plain.solver, plain.grid.tolist(), count, real, referee.verdict(rows))
-    if corrected is None:
-        return findings
-    try:
-        others = referee.rows(problem.samples(corrected, "check", count))
-    except DivergenceError:
-        return findings
-    error = referee.standard_error(rows, others)
-    return findings._replace(corrected=referee.verdict(others), error=error)
+    stages, _ = transports.affordable(left - base.cost)
+    return base, None if stages is None else transports.fitted(base, stages)
 
 
 def check_settings(
@@ -196,8 +173,8 @@ def check_settings(
             raise UserError(f"{name} must be a whole number from {lowest} up, not {value!r}.")
 
 
-def _identity(problem: Problem, referee: Referee) -> dict[str, Any]:
-    few = problem.validation.split(False, FEWEST)[0]
-    parts = problem.data, problem.validation, problem.fitting, problem.judging, referee.rows(few)
+def _identity(problem: Problem, evaluator: Evaluator) -> dict[str, Any]:
+    features = evaluator.validation.described.features[:FEWEST]
+    parts = problem.data, problem.validation, problem.fitting, problem.judging, features
     arrays = {str(n): np.asarray(part) for n, part in enumerate(jax.tree.leaves(parts))}
     return {"arrays": digest(arrays), "count": problem.count, "seed": problem.seed}

@@ -1,0 +1,72 @@
+"""Two-sample statistics: a classifier's test (C2ST), and a distance for each coordinate."""
+
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Bool, Float
+from threadpoolctl import threadpool_limits
+
+from mmjax.metrics.components import Rows
+
+_QUANTILES = 200
+# Fractions of the rows: a discrete column's distinct values, and the rows at a spike.
+_DISCRETE, _SPIKE = 0.05, 0.02
+# In units of a column's spread.
+_BLUR = 0.2
+
+
+def fit_discriminator(real: Rows, samples: Rows) -> Callable[[Rows], Bool[np.ndarray, " count"]]:
+    """Returns boosted trees' guess at whether each row is real.
+
+    Their accuracy on other rows is the C2ST (Lopez-Paz and Oquab, 2017), which is 0.5 for equal
+    distributions.
+    """
+    # Imported here because it takes a second, and sampling doesn't need it.
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    count = min(len(real), len(samples))
+    trees = HistGradientBoostingClassifier(
+        max_iter=40,
+        learning_rate=0.2,
+        min_samples_leaf=int(np.clip(count // 10, 2, 20)),
+        early_stopping=False,
+        random_state=0,
+    )
+    # Its threads wait for each other at every split, which takes minutes on a busy machine.
+    with threadpool_limits(1):
+        trees.fit(np.vstack([real[:count], samples[:count]]), np.repeat([True, False], count))
+    return threadpool_limits.wrap(1)(trees.predict)
+
+
+def fit_blurring(real: Rows) -> Callable[[Rows], Rows]:
+    """Returns a map that hides whether a value is exactly one that the real rows repeat.
+
+    Otherwise trees would tell any flow's samples by one flag, and look at nothing else. A column
+    of few values is rounded to those, and noise is added to one with a spike, as at zero.
+    """
+    uniques = [np.unique(column, return_counts=True) for column in real.T]
+
+    def blur(rows: Rows) -> Rows:
+        rows, random = rows.copy(), np.random.RandomState(len(rows))
+        for column, (values, counts) in zip(rows.T, uniques, strict=True):
+            if len(values) <= _DISCRETE * len(real):
+                column[:] = values[np.searchsorted((values[1:] + values[:-1]) / 2, column)]
+            elif counts.max() > max(_SPIKE * len(real), 2):
+                column += _BLUR * random.randn(len(rows))
+        return rows
+
+    return blur
+
+
+def quantiles(rows: Rows) -> Float[np.ndarray, "levels columns"]:
+    """Between two sets, the mean absolute difference of these is each column's W1 distance."""
+    ranks = ((np.arange(_QUANTILES) + 0.5) / _QUANTILES * len(rows)).astype(int)
+    return np.sort(rows.T)[:, ranks].T
+
+
+def wasserstein_noise(
+    values: Float[np.ndarray, "levels columns"],
+) -> Float[np.ndarray, " columns"]:
+    """∫ √(F · (1 - F)) dx. Sets of n and m points differ in W1 by about that · √(1/n + 1/m)."""
+    levels = np.arange(1, len(values)) / len(values)
+    return np.sqrt(levels * (1 - levels)) @ np.diff(values, axis=0)
