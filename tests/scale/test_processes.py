@@ -97,7 +97,9 @@ def test_sliced_particles_are_split_over_processes_and_their_devices(tmp_path):
 
 
 @pytest.mark.smoke
-def test_improve_and_trained_features_run_on_two_processes(tmp_path):
+def test_improve_and_trained_features_run_on_two_processes(tmp_path, monkeypatch):
+    # The features' classifier trains at full size, which is very slow without XLA's optimisations.
+    monkeypatch.setenv("XLA_FLAGS", "")
     config = mmjax.load_config("digits_improve:smoke")
     config.evaluation.features = "classifier"
     finish(launch(begin(tmp_path / "two", config)))
