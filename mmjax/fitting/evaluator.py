@@ -100,7 +100,8 @@ class Evaluator:
             self._centre = fit_centre(x.reshape(len(x), -1), given, classes)
             self._residual_scaling = fit_scaling(self._residuals(self.data))
         self._limit = float(self.scaling.knee.max()) + 1
-        self._default = fit_features(self._clipped(self.data.take(slice(_MOST_EXAMPLES))))
+        some = self.data.take(slice(_MOST_EXAMPLES))
+        self._default = fit_features(self._clipped(self._standardised(some)[-1]))
         # The conditions weigh as much as all the features together.
         features_of_data, default, *_, code = parts = self._parts(self.data)
         self._weights = [
@@ -128,7 +129,7 @@ class Evaluator:
 
     def _parts(self, examples: Examples) -> Described:
         count, standardised = len(examples.x), self._standardised(examples)
-        default = self._default(self._clipped(examples))
+        default = self._default(self._clipped(standardised[-1]))
         return Described(
             self._extract(examples.x) if self._features else default,
             default,
@@ -150,9 +151,9 @@ class Evaluator:
             return [scaled]
         return [scaled, self._residual_scaling.encode(self._residuals(examples))]
 
-    def _clipped(self, examples: Examples) -> Float[np.ndarray, "count *shape"]:
+    def _clipped(self, z: Float[np.ndarray, "count *shape"]) -> Float[np.ndarray, "count *shape"]:
         """An FD squares distances, so even compressed outliers would decide it."""
-        return self._standardised(examples)[-1].clip(-self._limit, self._limit)
+        return z.clip(-self._limit, self._limit)
 
     def _residuals(self, examples: Examples) -> Float[np.ndarray, "count *shape"]:
         assert self._centre
