@@ -25,13 +25,13 @@ from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.experiment.features import load_features
-from mmjax.experiment.judge import Judge
+from mmjax.experiment.reference import ReferenceSet
 from mmjax.experiment.report.pictures import mosaic
 from mmjax.experiment.workdir import finished_results, stored_config
-from mmjax.fitting.bulk import sample_batches
-from mmjax.flows.grids import fit_grid
-from mmjax.flows.solvers import FIXED_STEP_SOLVERS
+from mmjax.solvers import SOLVERS
+from mmjax.solvers.grids import fit_grid
 from mmjax.storage.samples import to_picture
+from mmjax.training.batching import sample_batches
 
 SAMPLES, SCREENED, BATCH = 5_000, 1_000, 125
 
@@ -46,7 +46,7 @@ class Bench:
         self.velocity = mmjax.load_flow(workdir)
         self.data = self.units.encode(self.splits.train[:])
         features = load_features("classifier", "", self.splits.train, self.units)
-        self.judge = Judge(self.splits.test, features)
+        self.judge = ReferenceSet(self.splits.test, features)
         self.neighbours = NearestNeighbors(n_neighbors=1).fit(rows(self.data))
         self.folder = workdir / "benchmark" / finished_results(workdir)["networks"]["flow"]
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -78,8 +78,8 @@ class Bench:
             for steps in (cost // 4, cost // 2)
         }
         fine = draw(self.plain("midpoint", np.linspace(0, 1, 65)), 99, 32)
-        for solver, method in FIXED_STEP_SOLVERS.items():
-            steps = cost // method.calls_per_step
+        for solver, method in SOLVERS.items():
+            steps = cost // method.nfe_per_step
             grid = fit_grid(
                 lambda g, s=solver: np.ravel(draw(self.plain(s, g), 99, 32) - fine), steps
             )

@@ -17,9 +17,9 @@ import mmjax
 from mmjax.correctors.score import score_loss
 from mmjax.devices import on_each, split_over
 from mmjax.experiment.networks import build_net, build_trainer, flow_loss
-from mmjax.fitting.update import Trainer
 from mmjax.nets import convolution
-from mmjax.sampling.cost import operations
+from mmjax.sampling.cost import count_flops
+from mmjax.training.step import Trainer
 
 SHAPES = {"cifar10": (32, 32, 3), "tfds:imagenet_resized/64x64": (64, 64, 3)}
 # What one accelerator is taken to sustain.
@@ -37,7 +37,7 @@ def estimate(trainer: Trainer, example: tuple[np.ndarray, ...]) -> list[float]:
     arguments = state.weights, 1, 0, placed(part, split_over(jax.devices()))
     sums = jax.eval_shape(partial(trainer.add_gradient, None), *arguments)
     sums = placed(sums, on_each(jax.devices()))
-    descent = Trainer.descend.lower(trainer, state, 1, sums).compile().memory_analysis()
+    descent = Trainer.update.lower(trainer, state, 1, sums).compile().memory_analysis()
     # An accelerator orders its work to save memory, and a CPU does so only when asked.
     frugal = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
     lowered = Trainer.add_gradient.lower(trainer, sums, *arguments)
@@ -49,8 +49,14 @@ def estimate(trainer: Trainer, example: tuple[np.ndarray, ...]) -> list[float]:
         return replace(trainer.network, remat=False).apply(weights, t, x)
 
     # A gradient takes twice the arithmetic of the network, and rematerialisation once more.
-    each = (3 + trainer.network.remat) * operations(arithmetic, example[-1].shape)
-    hours = each * trainer.recipe.batch_size * trainer.recipe.train_steps / TERAFLOPS / 3.6e15
+    each = (3 + trainer.network.remat) * count_flops(arithmetic, example[-1].shape)
+    hours = (
+        each
+        * trainer.train_config.batch_size
+        * trainer.train_config.train_steps
+        / TERAFLOPS
+        / 3.6e15
+    )
     weights = sum(leaf.size for leaf in jax.tree.leaves(state.weights))
     return [weights / 1e6, trainer.part_size // jax.device_count(), memory / 1e9, hours]
 

@@ -13,8 +13,8 @@ from torchcfm import ExactOptimalTransportConditionalFlowMatcher
 import mmjax
 from mmjax.experiment.networks import flow_loss
 from mmjax.fields import field_arguments
-from mmjax.fitting.training import take_steps
-from mmjax.fitting.update import Recipe, Trainer
+from mmjax.training.loop import take_steps
+from mmjax.training.step import TrainConfig, Trainer
 
 ON_GPU = jax.default_backend() == "gpu"
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -41,8 +41,8 @@ def our_training(net: object, data: np.ndarray, batch: int, **options: object) -
         x1 = data[rng.integers(len(data), size=batch)]
         return mmjax.couple(rng, rng.standard_normal(x1.shape, np.float32), x1), x1
 
-    recipe, example = Recipe(10**9, batch, 1e-3), field_arguments(data.shape[1:])
-    trainer = Trainer(net, example, flow_loss, recipe, seed=0, **options)
+    train_config, example = TrainConfig(10**9, batch, 1e-3), field_arguments(data.shape[1:])
+    trainer = Trainer(net, example, flow_loss, train_config, seed=0, **options)
     return (metrics for _, _, metrics in take_steps(trainer, trainer.initial_state(), pairs))
 
 

@@ -16,6 +16,7 @@ from .fitting.improve.search import improve as improve
 from .flows.adapters import classifier_free as classifier_free
 from .flows.adapters import reverse_time as reverse_time
 from .flows.couplings import couple as couple
+from .flows.flow import Flow as Flow
 from .flows.likelihood import log_likelihood as log_likelihood
 from .flows.loss import flow_matching_loss as flow_matching_loss
 from .flows.marginals import backward_marginals as backward_marginals
@@ -29,3 +30,5 @@ from .sampling.sampler import Sampler as Sampler
 from .sampling.sampler import sample as sample
 from .sampling.schedule import Correction as Correction
 from .sampling.schedule import Schedule as Schedule
+from .solvers import SOLVERS as SOLVERS
+from .solvers.interface import Solver as Solver

@@ -23,7 +23,7 @@ def on_each(devices: Sequence[jax.Device]) -> NamedSharding:
     return NamedSharding(_mesh(tuple(devices)), PartitionSpec())
 
 
-def whole_shares(count: int) -> int:
+def round_up_to_devices(count: int) -> int:
     """Rounds up to a count that the devices of all processes share evenly."""
     return count + -count % jax.device_count()
 

@@ -1,6 +1,5 @@
 """The two callables that everything is built on: `velocity(t, x)` and `corrector(t, x)`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
@@ -28,9 +27,6 @@ Classes: TypeAlias = Int[Array, " batch"]
 NO_CLASS = -1
 
 Values = TypeVar("Values", jax.Array, np.ndarray)
-
-# Part of the key of every jit cache.
-_TRACING_FOR = jax.make_user_context()
 
 
 def field_arguments(shape: tuple[int, ...]) -> Arguments:
@@ -65,32 +61,6 @@ def hashable(field: Field) -> Field:
     except TypeError:
         return functools.partial(field)
     return field
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Retraced:
-    """A field that shares no compiled program with its earlier uses, nor does any jit inside it."""
-
-    field: Field
-    token: object = dataclasses.field(metadata={"static": True})
-
-    def __call__(self, t: Time, x: Batch, *cond: PyTree) -> Batch:
-        # Outside jit the field is called as the user would call it, with nothing to compile anew.
-        if not isinstance(x, jax.core.Tracer):
-            return self.field(t, x, *cond)
-        with _TRACING_FOR(self.token):
-            return self.field(t, x, *cond)
-
-
-def retraced(field: Field) -> Field:
-    """Returns `field` with the values that it closes over now, where jit would keep the first."""
-    return Retraced(hashable(unwrapped(field)), object())
-
-
-def unwrapped(field: Field) -> Field:
-    """Undoes `retraced`, for code that asks what kind of flow it has."""
-    return field.field if isinstance(field, Retraced) else field
 
 
 def bind(field: Field, cond: PyTree | None) -> Field:

@@ -85,7 +85,7 @@ def _run(flags: argparse.Namespace) -> None:
     for name, text in vars(flags).items():
         if name.startswith("config."):
             override(config, name.removeprefix("config."), text)
-    from mmjax.experiment.frozen import missing_flow, names_function
+    from mmjax.experiment.pretrained import missing_flow, names_function
 
     # A stored config may be a stranger's, so a function that only it names is never imported.
     named_by_user = flags.config or flags.flow or "config.flow.pretrained" in vars(flags)

@@ -17,14 +17,14 @@ from mmjax.correctors.classifier import classifier_displacement, classifier_loss
 from mmjax.correctors.score import score_displacement, score_loss
 from mmjax.experiment.networks import flow_loss
 from mmjax.fields import field_arguments
-from mmjax.fitting.marginals import MarginalBatches, Marginals
-from mmjax.fitting.training import Batches, train
-from mmjax.fitting.update import Recipe, Trainer
 from mmjax.nets.classifier import Classifier
 from mmjax.nets.mlp import MLP
 from mmjax.nets.unet import UNet
-from mmjax.sampling.cost import operations
+from mmjax.sampling.cost import count_flops
 from mmjax.storage.marginal_store import MarginalStore
+from mmjax.training.loop import Batches, train
+from mmjax.training.marginals import MarginalBatches, Marginals
+from mmjax.training.step import TrainConfig, Trainer
 
 WITHIN_5_PERCENT = 1 / 1.05
 # The network, an example's shape, the batches of sampling and of training, and the steps timed.
@@ -37,7 +37,7 @@ SIZES = {
 def rows(scratch: Path) -> Iterator[Row]:
     for name, (net, shape, many, batch, steps) in SIZES.items():
         yield sampler_row(name, net, np.zeros((many, *shape), np.float32))
-        yield from training_rows(name, net, shape, Recipe(steps, batch, 1e-4), scratch / name)
+        yield from training_rows(name, net, shape, TrainConfig(steps, batch, 1e-4), scratch / name)
 
 
 def sampler_row(name: str, net: MLP | UNet, x: np.ndarray) -> Row:
@@ -59,7 +59,7 @@ def sampler_row(name: str, net: MLP | UNet, x: np.ndarray) -> Row:
 
 
 def training_rows(
-    name: str, net: MLP | UNet, shape: tuple[int, ...], recipe: Recipe, folder: Path
+    name: str, net: MLP | UNet, shape: tuple[int, ...], train_config: TrainConfig, folder: Path
 ) -> Iterator[Row]:
     states = np.random.default_rng(0).standard_normal((2, 4_096, *shape), np.float32)
     (store := MarginalStore(folder / "marginals", states.shape)).append(states)
@@ -77,7 +77,7 @@ def training_rows(
     }
     rates = {}
     for kind, (network, loss, batches) in kinds.items():
-        trainer = Trainer(network, field_arguments(shape), loss, recipe, seed=0)
+        trainer = Trainer(network, field_arguments(shape), loss, train_config, seed=0)
         bare = bare_step(trainer, batches)
         work = f"{name}, a step of the {kind}'s training loop"
         in_loop = step_in_loop(trainer, batches, folder / kind)
@@ -89,8 +89,8 @@ def training_rows(
 
 
 def bare_step(trainer: Trainer, batches: Batches) -> Timing:
-    state, steps = trainer.initial_state(), trainer.recipe.train_steps // 3
-    parts = trainer.parts(batches(0, trainer.recipe.batch_size))
+    state, steps = trainer.initial_state(), trainer.train_config.train_steps // 3
+    parts = trainer.parts(batches(0, trainer.train_config.batch_size))
 
     def work() -> object:
         nonlocal state
@@ -103,7 +103,7 @@ def bare_step(trainer: Trainer, batches: Batches) -> Timing:
 
 def step_in_loop(trainer: Trainer, batches: Batches, folder: Path) -> Timing:
     """The best of the two last thirds, which have neither the start nor the checkpoint."""
-    taken, third, step = [], trainer.recipe.train_steps // 3, Trainer.step
+    taken, third, step = [], trainer.train_config.train_steps // 3, Trainer.step
 
     def noting(*arguments: object) -> object:
         taken.append(time.perf_counter())
@@ -119,8 +119,8 @@ def arithmetic(trainer: Trainer, batches: Batches) -> int:
     weights, batch = trainer.abstract_state().weights, batches(0, 1)
 
     def gradient(t: jax.Array, x: jax.Array, part: tuple) -> object:
-        sized = replace(trainer, recipe=replace(trainer.recipe, batch_size=len(x)))
+        sized = replace(trainer, train_config=replace(trainer.train_config, batch_size=len(x)))
         zeros = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), weights)
         return sized.add_gradient(None, zeros, 1, 0, part)
 
-    return operations(gradient, (), batch)
+    return count_flops(gradient, (), batch)

@@ -21,7 +21,7 @@ from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.experiment.features import load_features
-from mmjax.experiment.judge import Judge
+from mmjax.experiment.reference import ReferenceSet
 
 COUNT = 1_000
 
@@ -41,7 +41,7 @@ def rows(scratch: Path) -> Iterator[Row]:
         return their_solve(model, to_torch(x), solver, steps)[0].transpose(0, 2, 3, 1)
 
     def fd(samples: np.ndarray, split: object = validation) -> float:
-        return Judge(split, features).score("fd", [units.decode(samples)], COUNT)
+        return ReferenceSet(split, features).score("fd", [units.decode(samples)], COUNT)
 
     goal = 1.02 * fd(theirs("dopri5", 1, tuning))
     counts = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)

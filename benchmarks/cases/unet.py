@@ -15,7 +15,7 @@ from torchcfm.models.unet.unet import UNetModelWrapper
 
 import mmjax
 from mmjax.nets.unet import UNet
-from mmjax.sampling.cost import operations
+from mmjax.sampling.cost import count_flops
 
 BATCH, STEPS, TARGET = (128, 10, 2) if ON_GPU else (16, 1, 1.3)
 NAME = "CIFAR-10 UNet" + " in mixed precision" * ON_GPU
@@ -54,7 +54,7 @@ def rows(scratch: Path) -> Iterator[Row]:
 
     square = jnp.ones((8192 if ON_GPU else 2048,) * 2, jnp.bfloat16 if ON_GPU else jnp.float32)
     (peak,) = timed(lambda: jax.jit(jnp.matmul)(square, square))
-    limit = peak.per(2 * len(square) ** 3 / operations(velocity, x.shape[1:]))
+    limit = peak.per(2 * len(square) ** 3 / count_flops(velocity, x.shape[1:]))
     yield Row("The same", ours, "Its direct arithmetic at a matrix product's rate", limit)
 
     if not ON_GPU:

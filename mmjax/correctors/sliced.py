@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mmjax.fields import Batch, Classes, Time
-from mmjax.sliced.leg import Leg, Points, fit_leg
 from mmjax.sliced.pyramid import Stage
+from mmjax.sliced.stage import FittedStage, Points, fit_stage
 from mmjax.sliced.transport import MapOptions
 
 
@@ -24,11 +24,11 @@ def fit_transport(
     *,
     options: MapOptions,
     on_step: Callable[[int], object] = lambda directions: None,
-) -> tuple[list[Leg], Points]:
+) -> tuple[list[FittedStage], Points]:
     """Returns the fitted stages, and where they have taken `forward`."""
     legs, particles = [], forward
     for number, stage in enumerate(stages):
-        leg, particles = fit_leg(
+        leg, particles = fit_stage(
             particles,
             backward,
             stage,
@@ -42,7 +42,7 @@ def fit_transport(
 
 def sliced_displacement(
     times: Float[Array, " times"],
-    transports: Sequence[Sequence[Leg]],
+    transports: Sequence[Sequence[FittedStage]],
     t: Time,
     x: Batch,
     classes: Classes | None = None,
@@ -52,7 +52,7 @@ def sliced_displacement(
     return jax.lax.switch(jnp.abs(times - t).argmin(), branches, Points(x, classes)) - x
 
 
-def replay(legs: Sequence[Leg], points: Points) -> Batch:
+def replay(legs: Sequence[FittedStage], points: Points) -> Batch:
     for leg in legs:
         points = leg(points)
     return points.x

@@ -20,10 +20,10 @@ from mmjax.fields import Batch, Field, Time
 from mmjax.metrics.components import leading_axes
 from mmjax.metrics.scaling import Scaling, fit_scaling
 from mmjax.sliced.conditions import Conditions, Encoded, fit_conditions
-from mmjax.sliced.leg import Leg, Points, blank_leg
 from mmjax.sliced.means import Centre, balanced, fit_centre, fit_shifts
 from mmjax.sliced.modes import Modes, fit_modes, fit_transfers, has_rare_mode, transfer
 from mmjax.sliced.pyramid import Stage
+from mmjax.sliced.stage import FittedStage, Points, blank_stage
 from mmjax.sliced.transport import MapOptions, Maps, fit_maps
 
 Flat = Float[Array, "batch size"]
@@ -64,7 +64,7 @@ class Transport(NamedTuple):
     mode_shifts: Table | None = None
     transfers: Float[Array | np.ndarray, "classes modes modes"] | None = None
     first_marginals: Maps | None = None
-    legs: Sequence[Leg] = ()
+    legs: Sequence[FittedStage] = ()
     affine: Affine | None = None
     last_marginals: Maps | None = None
     bounds: Float[Array | np.ndarray, "2 size"] | None = None
@@ -250,7 +250,7 @@ def blank(described: Transport, cond: PyTree, stages: Sequence[Stage], axes: int
         mode_shifts=zeros(modes, size) if modes else None,
         transfers=zeros(max(classes, 1), modes, modes) if modes else None,
         first_marginals=(still := Maps(zeros(size, _KNOTS), zeros(size, _KNOTS))),
-        legs=[blank_leg(stage, code, _KNOTS) for stage in stages],
+        legs=[blank_stage(stage, code, _KNOTS) for stage in stages],
         affine=Affine(zeros(size), zeros(size, axes), zeros(axes, size)),
         last_marginals=still,
     )

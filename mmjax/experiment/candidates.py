@@ -7,11 +7,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from mmjax.fields import Field, ignoring_cond
-from mmjax.fitting.trials import Entry, Plan, with_plan
-from mmjax.flows.integrate import time_grid
-from mmjax.flows.solvers import Adaptive, get_solver
-from mmjax.sampling.origin import Origin
 from mmjax.sampling.sampler import Sampler
+from mmjax.sampling.source import SourceDistribution
+from mmjax.search.trials import Entry, Plan, with_plan
+from mmjax.solvers import get_solver, solver_names
+from mmjax.solvers.integrate import time_grid
 
 
 class Candidate(NamedTuple):
@@ -25,7 +25,7 @@ class Candidate(NamedTuple):
 
     @property
     def plain_name(self) -> str:
-        whole = self.steps == 1 and isinstance(get_solver(self.solver), Adaptive)
+        whole = self.steps == 1 and (get_solver(self.solver).nfe_per_step is None)
         return self.solver if whole else f"{self.solver}x{self.steps}{'-fitted' * bool(self.times)}"
 
     @classmethod
@@ -44,7 +44,7 @@ class Candidate(NamedTuple):
         config: ConfigDict,
         velocity: Field,
         shape: tuple[int, ...],
-        origin: Origin,
+        origin: SourceDistribution,
         correctors: Mapping[str, Field] = {},
     ) -> Sampler:
         fields = given_conditions(config, origin, {"flow": velocity, **correctors})
@@ -63,7 +63,7 @@ def has_classes(config: ConfigDict) -> bool:
 
 
 def given_conditions(
-    config: ConfigDict, origin: Origin, fields: Mapping[str, Field]
+    config: ConfigDict, origin: SourceDistribution, fields: Mapping[str, Field]
 ) -> dict[str, Field]:
     """Returns the flow or correctors so that all take the conditions that `origin` has."""
     return {
@@ -84,10 +84,10 @@ def plain_rivals(settings: ConfigDict, budgets: list[float]) -> Iterator[Candida
 
     An adaptive solver is yielded whatever the budget, since its cost is known only once it runs.
     """
-    for solver in dict.fromkeys(settings.solvers):
+    for solver in solver_names(settings.solvers):
         method = get_solver(solver)
         counts = {1}
-        if not isinstance(method, Adaptive):
-            counts = {int(budget // method.calls_per_step) for budget in budgets}
+        if method.nfe_per_step is not None:
+            counts = {int(budget // method.nfe_per_step) for budget in budgets}
             counts = set(range(max(counts) + 1)) if settings.every_step_count else counts
         yield from (Candidate(solver, steps) for steps in sorted(counts - {0}))

@@ -7,18 +7,18 @@ from ml_collections import ConfigDict
 from mmjax.data.classes import ClassList, are_places
 from mmjax.data.splits import Splits
 from mmjax.errors import UserError, explaining
+from mmjax.evaluation.examples import FEWEST
 from mmjax.experiment.candidates import has_classes
 from mmjax.experiment.config.defaults import NETWORKS
 from mmjax.experiment.correctors import class_count
 from mmjax.experiment.features import check_size
-from mmjax.experiment.frozen import Frozen, probed_classes
 from mmjax.experiment.marginals import corrected_steps
+from mmjax.experiment.pretrained import LoadedFlow, fingerprint_classes
 from mmjax.experiment.rules import check_values
 from mmjax.experiment.schedules import is_tuned
-from mmjax.fitting.examples import FEWEST
-from mmjax.fitting.improve.search import check_settings
-from mmjax.pretrained.own import OwnFlow
+from mmjax.pretrained.user import UserFlow
 from mmjax.sampling.presets import PRESETS
+from mmjax.search.improve import check_settings
 
 
 def check_config(config: ConfigDict) -> None:
@@ -145,15 +145,15 @@ def _check_source(config: ConfigDict, splits: Splits, source: Splits) -> None:
 
 
 def check_flow(
-    config: ConfigDict, splits: Splits, classes: ClassList | None, frozen: Frozen
+    config: ConfigDict, splits: Splits, classes: ClassList | None, frozen: LoadedFlow
 ) -> None:
     _check_use(config, class_count(config, "flow", classes), frozen)
     shape = splits.train.example_shape
     wanted: tuple[int | None, ...]
     if frozen.units:
         wanted = frozen.units.shape
-    elif isinstance(frozen.flow, OwnFlow):
-        frozen.flow.probe(wanted := shape, probed_classes(config, classes))
+    elif isinstance(frozen.flow, UserFlow):
+        frozen.flow.probe(wanted := shape, fingerprint_classes(config, classes))
     else:
         wanted = frozen.flow.shape
     _require(
@@ -165,7 +165,7 @@ def check_flow(
 
 
 def check_meaning(
-    config: ConfigDict, columns: Sequence[str], class_names: Sequence[str], frozen: Frozen
+    config: ConfigDict, columns: Sequence[str], class_names: Sequence[str], frozen: LoadedFlow
 ) -> None:
     """Checks that columns and classes stand for what they did in the run that a flow is from."""
     sides = {"columns": (frozen.columns, columns)}
@@ -183,7 +183,7 @@ def check_meaning(
     )
 
 
-def _check_use(config: ConfigDict, classes: int, frozen: Frozen) -> None:
+def _check_use(config: ConfigDict, classes: int, frozen: LoadedFlow) -> None:
     """Checks that a pretrained flow is started and conditioned as it was trained to be."""
     name, earlier = config.flow.pretrained, frozen.config
     if earlier:
@@ -191,7 +191,7 @@ def _check_use(config: ConfigDict, classes: int, frozen: Frozen) -> None:
             bool(config.flow.source) == bool(earlier.flow.source),
             f"{name} starts from {earlier.flow.source or 'noise'}. Set flow.source to match.",
         )
-    if isinstance(frozen.flow, OwnFlow):
+    if isinstance(frozen.flow, UserFlow):
         return
     known = frozen.flow.net.classes
     _require(

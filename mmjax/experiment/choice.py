@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from mmjax.evaluation.check import TEACHER, Check, Measured, solver_error
+from mmjax.evaluation.evaluator import Evaluator
+from mmjax.evaluation.examples import FEWEST, Examples
 from mmjax.experiment.candidates import Candidate
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.examples import encoded, tuning_features
-from mmjax.fitting.bulk import DivergenceError, even_batch_size, sample_batches
-from mmjax.fitting.check import TEACHER, Check, Measured, solver_error
-from mmjax.fitting.evaluator import Evaluator
-from mmjax.fitting.examples import FEWEST, Examples
-from mmjax.fitting.improve.findings import changes
+from mmjax.search.findings import changes
 from mmjax.storage.files import name_for, remembered
+from mmjax.training.batching import DivergenceError, even_batch_size, sample_batches
 
 _MOST_EXAMPLES = 5_000
 

@@ -10,7 +10,7 @@ from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.features import FEATURES, PIXELS, check_size, load_features
-from mmjax.experiment.judge import Judge, find_copies
+from mmjax.experiment.reference import ReferenceSet, find_copies
 from mmjax.metrics.neighbours import precision_and_recall
 from mmjax.metrics.scaling import fit_scaling
 from mmjax.metrics.statistics import MOST_KEPT
@@ -54,7 +54,7 @@ def compare(
         raise UserError(f"Each side needs 2 examples or more, not {len(drawn)} and {len(real)}.")
     check_size(features, real.example_shape, max(len(drawn), len(real)))
     units = Units.fit(real, standardise=False)
-    judge = Judge(real, load_features(features, str(weights), splits.train, units))
+    judge = ReferenceSet(real, load_features(features, str(weights), splits.train, units))
     # Whichever split is the reference, copies are of what a model could have been trained on.
     train = splits.train if split else real
     _, nearest = find_copies(drawn, train, Units.fit(train, standardise=True))

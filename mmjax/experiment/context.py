@@ -16,8 +16,8 @@ from mmjax.experiment.candidates import Candidate
 from mmjax.experiment.features import Features
 from mmjax.fields import Field
 from mmjax.randomness import derive_seed
-from mmjax.sampling.origin import Origin
 from mmjax.sampling.sampler import Sampler
+from mmjax.sampling.source import SourceDistribution
 from mmjax.storage.tensors import digest
 
 
@@ -62,7 +62,7 @@ class Context:
         self,
         candidate: Candidate,
         flow: Trained,
-        origin: Origin,
+        origin: SourceDistribution,
         correctors: Mapping[str, Trained] = {},
     ) -> Sampler:
         fields = {name: corrector.field for name, corrector in correctors.items()}
@@ -72,9 +72,9 @@ class Context:
         """Returns where `count` samples start. A source gives each point of its `split` once."""
         conditions = self.classes and self.classes.population()
         if not self.source:
-            return Starts(Origin(None, conditions), count, {})
+            return Starts(SourceDistribution(None, conditions), count, {})
         points: Subset = getattr(self.source, split).at_most(count)
-        origin = Origin(self.units.encode(points[:]), conditions)
+        origin = SourceDistribution(self.units.encode(points[:]), conditions)
         return Starts(origin, len(points), {"source": points.digest()})
 
     def train_classes(self) -> np.ndarray:
@@ -88,6 +88,6 @@ class Context:
 class Starts(NamedTuple):
     """An origin, how many samples to draw from it, and what a stage that does so depends on."""
 
-    origin: Origin
+    origin: SourceDistribution
     samples: int
     inputs: dict[str, Any]

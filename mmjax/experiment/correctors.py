@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
-from mmjax.correctors.flow import CALLS_PER_STEP
+from mmjax.correctors.flow import NFE_PER_STEP
 from mmjax.data.classes import ClassList
 from mmjax.experiment.candidates import is_conditional
 from mmjax.experiment.context import Context, Trained
@@ -32,7 +32,7 @@ CORRECTORS = {
     "score": Corrector(*_NETWORK, lambda section: 1),
     "classifier": Corrector(*_NETWORK, lambda section: 2),
     "guidance": Corrector(*_NETWORK, lambda section: 2),
-    "flow_corrector": Corrector(*_NETWORK, lambda s: CALLS_PER_STEP * s.steps),
+    "flow_corrector": Corrector(*_NETWORK, lambda s: NFE_PER_STEP * s.steps),
     "sliced": Corrector(sliced_needs, fit_sliced, load_sliced, lambda section: 0),
 }
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from mmjax.evaluation.diagnosis import bounds_beside_exact, in_the_plane, marginal_distances
 from mmjax.experiment.candidates import Candidate, base_candidate
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.correctors import class_count
@@ -15,11 +16,10 @@ from mmjax.experiment.marginals import PathEnds, corrected_steps
 from mmjax.experiment.network_correctors import load_classifier_features
 from mmjax.experiment.report.plots import TIMES_SHOWN
 from mmjax.experiment.workdir import stage
-from mmjax.fitting.bulk import DivergenceError, even_batch_size, map_batches
-from mmjax.fitting.diagnosis import bounds_beside_exact, in_the_plane, marginal_distances
-from mmjax.fitting.marginals import Paths, solve_paths
 from mmjax.storage.samples import read_npz
 from mmjax.storage.tensors import Tensors, read_tensors, write_tensors
+from mmjax.training.batching import DivergenceError, even_batch_size, map_batches
+from mmjax.training.marginals import Paths, solve_paths
 
 Findings: TypeAlias = tuple[Tensors, dict[str, Any]]
 

@@ -18,11 +18,11 @@ from mmjax.experiment.improving import IMPROVED
 from mmjax.experiment.schedules import Schedules
 from mmjax.experiment.scoring import Scorer
 from mmjax.experiment.workdir import in_use, stage
-from mmjax.fitting.bulk import DivergenceError, draw_examples, sample_batches
-from mmjax.fitting.improve.corrections import TRANSPORTS
-from mmjax.flows.adapters import calls_in
+from mmjax.flows.flow import as_flow
+from mmjax.search.corrections import TRANSPORTS
 from mmjax.storage.files import read_record, write_record
 from mmjax.storage.samples import write_npz
+from mmjax.training.batching import DivergenceError, draw_examples, sample_batches
 
 Row: TypeAlias = dict[str, Any]
 
@@ -39,7 +39,7 @@ def evaluate(
     names = {c: f"{c.plain_name}+{name}" for name, c in schedules.corrected.items()}
     rows = [bench.row(name, c) for c, name in ({base: base.plain_name} | names).items()]
     costs = [*(row["cost"] for row in rows), *settings.plain_budgets]
-    budgets = [cost / calls_in(flow.field) for cost in costs]
+    budgets = [cost / as_flow(flow.field).nfe for cost in costs]
     diverged = []
     for rival in dict.fromkeys(
         [*plain_rivals(settings, budgets), *schedules.rivals, schedules.chosen]
@@ -111,7 +111,7 @@ class _Bench:
     def _nfe(self, corrector: str) -> int:
         if corrector in CORRECTORS:
             return CORRECTORS[corrector].nfe(self.run.config[corrector])
-        return 0 if corrector in TRANSPORTS else calls_in(self.flow.field)
+        return 0 if corrector in TRANSPORTS else as_flow(self.flow.field).nfe
 
     def _draw(self, name: str, candidate: Candidate, path: Path) -> dict[str, Any]:
         config, units, count, key = self.run.config, self.run.units, self.starts.samples, self._key
@@ -121,7 +121,7 @@ class _Bench:
         started = time.perf_counter()
         write_npz(path, draw_examples(draw, units, count, config.batch_size, name), count)
         seconds = (time.perf_counter() - started) / count
-        calls = sampler.flow_calls
+        calls = sampler.flow_nfe
         # The paper counts nothing for a correction that runs beside the flow.
         counted = [] if candidate.parallel else [entry.corrector for entry in candidate.plan]
         return {

@@ -3,10 +3,10 @@
 import numpy as np
 
 from mmjax.data.dataset import Subset
+from mmjax.evaluation.evaluator import Extract
+from mmjax.evaluation.examples import Examples
 from mmjax.experiment.context import Context
 from mmjax.experiment.features import PIXELS
-from mmjax.fitting.evaluator import Extract
-from mmjax.fitting.examples import Examples
 
 
 def encoded(run: Context, part: Subset, count: int, flip: bool = False) -> Examples:

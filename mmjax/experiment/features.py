@@ -15,11 +15,11 @@ from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
 from mmjax.devices import on_own_devices
 from mmjax.errors import UserError, explaining, look_up
-from mmjax.fitting.bulk import even_batch_size, map_batches
-from mmjax.fitting.labeller import labeller
 from mmjax.metrics.statistics import MOST_KEPT
 from mmjax.pretrained.extractors import FID_SHA256, Extractor, dinov2, inception
 from mmjax.storage.paths import cache_folder
+from mmjax.training.batching import even_batch_size, map_batches
+from mmjax.training.feature_classifier import feature_classifier
 
 Rows: TypeAlias = Float[np.ndarray, "batch features"]
 
@@ -28,7 +28,7 @@ PIXELS = "pixels"
 NETWORKS: dict[str, Callable[[str, Subset], Extractor]] = {
     "inception": lambda weights, data: inception(weights),
     "dinov2": lambda weights, data: dinov2(weights),
-    "classifier": lambda weights, data: labeller(data),
+    "classifier": lambda weights, data: feature_classifier(data),
 }
 FEATURES = (PIXELS, *NETWORKS)
 _FID_COUNT = 50_000

@@ -16,23 +16,23 @@ from mmjax.devices import on_own_devices
 from mmjax.experiment.candidates import base_candidate
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.correctors import class_count
-from mmjax.experiment.frozen import probed_classes
 from mmjax.experiment.networks import build_net, build_trainer, flow_loss, training_inputs
+from mmjax.experiment.pretrained import fingerprint_classes
 from mmjax.experiment.report.pictures import mosaic
 from mmjax.experiment.workdir import IMPORTED, earlier_inputs, in_use, stage
 from mmjax.fields import NO_CLASS, Field
-from mmjax.fitting.training import Batches, train
 from mmjax.flows.adapters import classifier_free
 from mmjax.flows.couplings import couple
-from mmjax.pretrained.imported import ImportedFlow
-from mmjax.pretrained.own import OwnFlow, as_probed_before
+from mmjax.pretrained.network import NetworkFlow
+from mmjax.pretrained.user import UserFlow, matching_fingerprint
 from mmjax.processes import by_leader
+from mmjax.training.loop import Batches, train
 
 _PREVIEWS = 32
 _KINDS = {"target": "FM", "variance_preserving": "VP-CFM", "schrodinger_bridge": "SB-CFM"}
 
 
-def flow_stage(run: Context, flow: ImportedFlow | OwnFlow | None) -> Path:
+def flow_stage(run: Context, flow: NetworkFlow | UserFlow | None) -> Path:
     """Returns the folder of the `flow` that is given, or else of the one that the run trains.
 
     Every later stage depends on the seed and the training data through its name.
@@ -69,23 +69,23 @@ def fit_flow(run: Context, folder: Path) -> Trained:
         preview=preview if units.images else None,
     )
     kind = _KINDS.get(section.path, "I-CFM" if section.coupling == "independent" else "OT-CFM")
-    return _trained(run.config, ImportedFlow(kind, net, weights, units.shape), folder)
+    return _trained(run.config, NetworkFlow(kind, net, weights, units.shape), folder)
 
 
-def import_flow(run: Context, flow: ImportedFlow | OwnFlow, folder: Path) -> Trained:
-    if isinstance(flow, ImportedFlow) and not (folder / IMPORTED).exists():
+def import_flow(run: Context, flow: NetworkFlow | UserFlow, folder: Path) -> Trained:
+    if isinstance(flow, NetworkFlow) and not (folder / IMPORTED).exists():
         flow.save(folder / IMPORTED)
     return _trained(run.config, flow, folder)
 
 
-def as_sampled(config: ConfigDict, flow: ImportedFlow | OwnFlow) -> Field:
+def as_sampled(config: ConfigDict, flow: NetworkFlow | UserFlow) -> Field:
     """Returns the velocity that is solved, forwards and backwards alike."""
     velocity = on_own_devices(flow.velocity(config.sampler.mixed_precision))
     scale = config.sampler.guidance_scale
     return velocity if scale == 1 else classifier_free(velocity, scale)
 
 
-def _trained(config: ConfigDict, flow: ImportedFlow | OwnFlow, folder: Path) -> Trained:
+def _trained(config: ConfigDict, flow: NetworkFlow | UserFlow, folder: Path) -> Trained:
     return Trained(as_sampled(config, flow), folder, flow.kind, _use(config))
 
 
@@ -94,13 +94,16 @@ def _use(config: ConfigDict) -> str:
     return f" guided by {scale}" * (scale != 1) + " in mixed precision" * mixed
 
 
-def _identity(run: Context, flow: ImportedFlow | OwnFlow | None) -> dict[str, Any]:
-    if isinstance(flow, ImportedFlow):
+def _identity(run: Context, flow: NetworkFlow | UserFlow | None) -> dict[str, Any]:
+    if isinstance(flow, NetworkFlow):
         return flow.identity()
-    if isinstance(flow, OwnFlow):
-        probe = flow.probe(run.units.shape, probed_classes(run.config, run.classes))
+    if isinstance(flow, UserFlow):
+        probe = flow.probe(run.units.shape, fingerprint_classes(run.config, run.classes))
         earlier = (inputs.get("probe") for inputs in earlier_inputs(run.workdir, "flow"))
-        return {"function": flow.kind, "probe": by_leader(lambda: as_probed_before(probe, earlier))}
+        return {
+            "function": flow.kind,
+            "probe": by_leader(lambda: matching_fingerprint(probe, earlier)),
+        }
     section = run.config.flow
     coupling = {"name": section.coupling} | _coupling(section)
     dropout = section.conditional and section.label_dropout

@@ -12,11 +12,11 @@ from mmjax.data.dataset import Examples
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.saved import SavedRun, open_run, read_examples
 from mmjax.fields import Batch, Field
-from mmjax.fitting.bulk import draw_examples
 from mmjax.randomness import sample_keys
 from mmjax.sampling.sampler import Sampler
 from mmjax.storage.paths import as_path
 from mmjax.storage.samples import write_csv, write_npz, write_pngs
+from mmjax.training.batching import draw_examples
 
 
 def generate(
@@ -75,7 +75,7 @@ def generate(
 
 
 def _count(run: SavedRun, count: int | None) -> int:
-    points = run.model.origin.points if isinstance(run.model, Sampler) else None
+    points = run.model.source.points if isinstance(run.model, Sampler) else None
     if points is None:
         return count or 1_000
     if not len(points):

@@ -11,11 +11,12 @@ from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.examples import encoded, tuning_features
 from mmjax.experiment.workdir import SAMPLER, in_use, stage
 from mmjax.fields import Field
-from mmjax.fitting.improve.corrections import correctors
-from mmjax.fitting.improve.improved import load_improved
-from mmjax.fitting.improve.search import improve
-from mmjax.flows.integrate import Grid, time_grid
 from mmjax.metrics.components import leave_detail
+from mmjax.search.corrections import correctors
+from mmjax.search.improve import improve
+from mmjax.search.improved import load_improved
+from mmjax.solvers.integrate import time_grid
+from mmjax.solvers.interface import Grid
 from mmjax.storage.tensors import digest
 
 # What its row's name ends in.

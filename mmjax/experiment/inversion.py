@@ -10,14 +10,14 @@ from mmjax.data.dataset import Subset
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.saved import open_run, read_examples
 from mmjax.fields import Batch, Classes, Field
-from mmjax.fitting.bulk import even_batch_size, map_batches
-from mmjax.fitting.progress import progress_bar
 from mmjax.flows.likelihood import TRACES, log_likelihood
 from mmjax.flows.marginals import invert
 from mmjax.randomness import sample_keys
 from mmjax.sampling.sampler import Sampler, sample
 from mmjax.storage.files import atomic_write
 from mmjax.storage.paths import as_path
+from mmjax.training.batching import even_batch_size, map_batches
+from mmjax.training.progress import progress_bar
 
 
 def invert_data(

@@ -11,9 +11,9 @@ from mmjax.data.batches import examples_at, rows_at
 from mmjax.experiment.candidates import base_candidate
 from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.workdir import earlier_inputs, in_use, stage, stage_folder
-from mmjax.fitting.marginals import Ends, Marginals, fill_store
-from mmjax.flows.integrate import time_grid
+from mmjax.solvers.integrate import time_grid
 from mmjax.storage.marginal_store import MarginalStore, filled_paths
+from mmjax.training.marginals import Ends, Marginals, fill_store
 
 
 def corrected_steps(config: ConfigDict, name: str) -> tuple[int, ...]:

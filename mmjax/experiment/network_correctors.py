@@ -20,11 +20,11 @@ from mmjax.experiment.marginals import corrected_steps, marginal_inputs, margina
 from mmjax.experiment.networks import build_net, build_trainer, flow_loss, training_inputs
 from mmjax.experiment.workdir import in_use, stage, stage_folder
 from mmjax.fields import Field, field_arguments, precise
-from mmjax.fitting.marginals import MarginalBatches
-from mmjax.fitting.training import Batches, steps_done, train, trained_weights
-from mmjax.fitting.update import Loss
 from mmjax.flows.couplings import couple
 from mmjax.nets.classifier import Classifier
+from mmjax.training.loop import Batches, steps_done, train, trained_weights
+from mmjax.training.marginals import MarginalBatches
+from mmjax.training.step import Loss
 
 _BOTH = ("backward", "forward")
 

@@ -7,11 +7,11 @@ import flax.linen as nn
 from ml_collections import ConfigDict
 
 from mmjax.fields import Scalar, field_arguments
-from mmjax.fitting.update import Loss, Recipe, Trainer
 from mmjax.flows.loss import flow_matching_loss
 from mmjax.nets import NETS
 from mmjax.nets.mlp import MLP
 from mmjax.nets.unet import UNet
+from mmjax.training.step import Loss, TrainConfig, Trainer
 
 
 def build_net(section: ConfigDict, classes: int = 0) -> MLP | UNet:
@@ -22,17 +22,20 @@ def build_net(section: ConfigDict, classes: int = 0) -> MLP | UNet:
 def build_trainer(
     section: ConfigDict, net: nn.Module, shape: tuple[int, ...], loss: Loss, seed: int
 ) -> Trainer:
-    recipe, options = Recipe(**_fields_of(Recipe, section)), _fields_of(Trainer, section)
-    return Trainer(net, field_arguments(shape), loss, recipe, seed, **options)
+    train_config, options = (
+        TrainConfig(**_fields_of(TrainConfig, section)),
+        _fields_of(Trainer, section),
+    )
+    return Trainer(net, field_arguments(shape), loss, train_config, seed, **options)
 
 
 def training_inputs(section: ConfigDict) -> dict[str, Any]:
     """Returns the settings of the network and the recipe that the trained weights depend on."""
     net = {"kind": section.net.kind} | _fields_of(NETS[section.net.kind], section.net)
-    recipe = _fields_of(Recipe, section)
+    train_config = _fields_of(TrainConfig, section)
     net.pop("remat", None)
-    del recipe["checkpoint_every"]
-    return {"net": net} | recipe
+    del train_config["checkpoint_every"]
+    return {"net": net} | train_config
 
 
 def flow_loss(*arguments: Any, **path: Any) -> dict[str, Scalar]:

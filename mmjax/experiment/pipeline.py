@@ -19,6 +19,7 @@ from mmjax.data.sources import read_source
 from mmjax.data.splits import Splits, split_source
 from mmjax.data.units import Units
 from mmjax.errors import UserError, explaining
+from mmjax.experiment.autoconfig import autoconfigure
 from mmjax.experiment.candidates import has_classes
 from mmjax.experiment.checks import check_config, check_data, check_flow, check_meaning
 from mmjax.experiment.choice import check_finalists
@@ -30,12 +31,11 @@ from mmjax.experiment.disk import check_space
 from mmjax.experiment.evaluation import evaluate
 from mmjax.experiment.features import load_features
 from mmjax.experiment.flow import fit_flow, flow_name, flow_stage, import_flow
-from mmjax.experiment.frozen import Frozen, find_flow, names_function
 from mmjax.experiment.improving import IMPROVED, improve_flow
+from mmjax.experiment.pretrained import LoadedFlow, find_flow, names_function
 from mmjax.experiment.report.page import render_report
 from mmjax.experiment.schedules import choose_schedules
 from mmjax.experiment.studies import STUDIES, study_configs
-from mmjax.experiment.suiting import suit_to_data
 from mmjax.experiment.swf import SlicedRun
 from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, SOURCE, claim, in_use, stage
 from mmjax.fields import Field
@@ -79,7 +79,7 @@ def run(
 
 def _prepare(
     config: ConfigDict, workdir: Path, flow: Field | str | None
-) -> tuple[Context, Frozen | None]:
+) -> tuple[Context, LoadedFlow | None]:
     """Fetches and checks all that the run and its studies need."""
     if flow is not None and not config.flow.pretrained:
         raise UserError("This run makes its own flow. To use yours, set flow.pretrained to it.")
@@ -87,7 +87,7 @@ def _prepare(
     like = columns_like(data.columns, splits.train.example_shape)
     source, starts = _read(config, config.flow.source, like) if config.flow.source else (None, data)
     columns = data.columns or starts.columns
-    suit_to_data(config, splits)
+    autoconfigure(config, splits)
     check_config(config)
     check_data(config, splits, source)
     for name, _, point in study_configs(config):
@@ -118,7 +118,7 @@ def _read(config: ConfigDict, name: str, like: Sequence[str] = ()) -> tuple[Spli
     return split_source(source, config.data.validation_fraction), source
 
 
-def _marginal_matching(run: Context, frozen: Frozen | None) -> dict[str, Any]:
+def _marginal_matching(run: Context, frozen: LoadedFlow | None) -> dict[str, Any]:
     folder = flow_stage(run, frozen.flow if frozen else None)
     points = (replace(run, config=config) for _, _, config in study_configs(run.config))
     check_space(run, points, flow_name(run.config, folder))

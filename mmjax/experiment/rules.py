@@ -9,19 +9,19 @@ from ml_collections import ConfigDict
 
 from mmjax.correctors.classifier import ROBUST_TERMS
 from mmjax.errors import UserError
+from mmjax.experiment.autoconfig import AUTO
 from mmjax.experiment.config.loading import flatten
 from mmjax.experiment.correctors import CORRECTORS
 from mmjax.experiment.features import FEATURES
 from mmjax.experiment.studies import STUDIES
-from mmjax.experiment.suiting import AUTO
 from mmjax.experiment.swf import TASKS
-from mmjax.fitting.searches import SEARCHES
 from mmjax.flows.couplings import COUPLINGS
 from mmjax.flows.paths import PATHS
-from mmjax.flows.solvers import SOLVERS
 from mmjax.metrics.statistics import CRITERIA
 from mmjax.nets import NETS
 from mmjax.sampling.presets import PRESETS
+from mmjax.search.strategies import SEARCHES
+from mmjax.solvers import FIXED_STEP, SOLVERS
 
 Rule = tuple[Callable[[Any], bool], str]
 
@@ -54,7 +54,8 @@ _RULES: dict[str, Rule] = {
     "diagnosis.count": (lambda value: value == 0 or 8 <= value <= 5_000, "0, or from 8 to 5,000"),
     "*.kind": _one_of([*NETS, AUTO]),
     "data.pixel_range": (lambda v: isinstance(v, int | float) and math.isfinite(v), "numbers"),
-    "*.solver*": _one_of(SOLVERS),
+    "*.solver": _one_of(SOLVERS),
+    "*.solvers": (lambda value: value in (FIXED_STEP, *SOLVERS), f"one of {', '.join(SOLVERS)}"),
     "correctors": _one_of(CORRECTORS),
     "schedule.presets": _one_of(PRESETS),
     "schedule.metric": _one_of(CRITERIA),

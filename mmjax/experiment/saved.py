@@ -18,19 +18,19 @@ from mmjax.experiment.candidates import Candidate, is_conditional
 from mmjax.experiment.config.loading import complete
 from mmjax.experiment.correctors import CORRECTORS, class_count
 from mmjax.experiment.flow import as_sampled
-from mmjax.experiment.frozen import flow_of_run, needless_flow, stored_classes
 from mmjax.experiment.improving import load_correctors
+from mmjax.experiment.pretrained import flow_of_run, needless_flow, stored_classes
 from mmjax.experiment.workdir import SOURCE, finished_results
 from mmjax.fields import Field
-from mmjax.fitting import sliced_flow
-from mmjax.fitting.improve.improved import load_improved
-from mmjax.fitting.sliced import FLOW
-from mmjax.fitting.sliced_flow import SlicedFlow
-from mmjax.pretrained.own import OwnFlow
-from mmjax.sampling.origin import Origin
+from mmjax.pretrained.user import UserFlow
 from mmjax.sampling.sampler import Sampler
+from mmjax.sampling.source import SourceDistribution
+from mmjax.search.improved import load_improved
 from mmjax.storage.paths import as_path
 from mmjax.storage.samples import read_npz
+from mmjax.swf import model as sliced_flow
+from mmjax.swf.fitting import FLOW
+from mmjax.swf.model import SlicedFlow
 
 
 class SavedRun(NamedTuple):
@@ -68,7 +68,7 @@ def load(
         return open_run(path, row, velocity, check_flow=check_flow).model
     if velocity is None or row:
         raise UserError(f"Cannot load {path}. Give a saved sampler with its velocity, and no row.")
-    return load_improved(path, OwnFlow.given(velocity).field, check_flow)
+    return load_improved(path, UserFlow.given(velocity).field, check_flow)
 
 
 def open_run(
@@ -110,7 +110,7 @@ def open_run(
     points = np.zeros((0, *units.shape), np.float32) if config.flow.source else None
     if "source" in folders:
         points = units.encode(read_npz(folders["source"] / SOURCE))
-    origin = Origin(points, classes and classes.population())
+    origin = SourceDistribution(points, classes and classes.population())
     sampler = candidate.sampler(config, velocity, units.shape, origin, correctors)
     return SavedRun(name, sampler, units, config, columns, names, classes)
 

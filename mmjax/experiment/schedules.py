@@ -10,14 +10,14 @@ from ml_collections import ConfigDict
 
 from mmjax.experiment.candidates import Candidate, base_candidate, given_conditions, plain_rivals
 from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.judge import ClassJudge, Judge
 from mmjax.experiment.marginals import corrected_steps
+from mmjax.experiment.reference import ClassJudge, ReferenceSet
 from mmjax.experiment.workdir import stage
-from mmjax.fitting.progress import progress_bar
-from mmjax.fitting.searches import SEARCHES, Found, Search, whole
-from mmjax.fitting.trials import Entry, Trials
-from mmjax.flows.adapters import calls_in
+from mmjax.flows.flow import as_flow
 from mmjax.sampling.presets import PRESETS
+from mmjax.search.strategies import SEARCHES, Found, Search, whole
+from mmjax.search.trials import Entry, Trials
+from mmjax.training.progress import progress_bar
 
 _MOST_CHECKED = 3
 
@@ -53,7 +53,7 @@ def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Train
 
     origin, count, start_inputs = run.starts("validation", settings.count)
     key, validation = jax.random.key(run.seed("tuning")), run.splits.validation
-    judge: Judge | ClassJudge = Judge(validation, run.tuning_features)
+    judge: ReferenceSet | ClassJudge = ReferenceSet(validation, run.tuning_features)
     if run.classes:
         asked = np.asarray(origin.cond(key, count))
         judge = ClassJudge(validation, run.tuning_features, run.classes, asked)
@@ -98,7 +98,7 @@ def choose_schedules(run: Context, flow: Trained, correctors: Mapping[str, Train
         budget = cost(best)
         rivals = [
             r
-            for r in plain_rivals(config.evaluation, [budget / calls_in(flow.field)])
+            for r in plain_rivals(config.evaluation, [budget / as_flow(flow.field).nfe])
             if cost(r) <= budget
         ]
         chosen, leader = (min([first, *rivals], key=score) for first in (best, base))

@@ -8,11 +8,11 @@ import numpy as np
 
 from mmjax.data.dataset import Dataset, Subset
 from mmjax.experiment.context import Context
-from mmjax.experiment.judge import Judge, find_copies
+from mmjax.experiment.reference import ReferenceSet, find_copies
 from mmjax.experiment.workdir import stage
-from mmjax.fitting.labeller import predict_labels
 from mmjax.storage.files import read_record, write_record
 from mmjax.storage.samples import read_npz
+from mmjax.training.feature_classifier import predict_labels
 
 
 def stored_samples(path: Path) -> Subset:
@@ -28,7 +28,7 @@ class Scorer:
         self._reference = reference.at_most(settings.reference_count or len(reference))
         self._run, self._real = run, real.at_most(count)
         self._count = count
-        self._judge = Judge(self._reference, run.features)
+        self._judge = ReferenceSet(self._reference, run.features)
 
     def of_row(self, samples: Path, asked: np.ndarray | None = None) -> dict[str, Any]:
         """Returns a row's `metrics` and `samples`, for a stage's file and any `asked` labels."""

@@ -9,9 +9,9 @@ from mmjax.data.units import Units
 from mmjax.errors import UserError
 from mmjax.experiment.config.loading import complete
 from mmjax.experiment.correctors import class_count
-from mmjax.experiment.frozen import stored_classes
 from mmjax.experiment.network_correctors import corrector_net
 from mmjax.experiment.networks import build_net
+from mmjax.experiment.pretrained import stored_classes
 from mmjax.experiment.workdir import (
     IMPORTED,
     RESULTS,
@@ -22,14 +22,14 @@ from mmjax.experiment.workdir import (
     stage_inputs,
 )
 from mmjax.fields import field_arguments
-from mmjax.fitting.improve.improved import copy_without_data
-from mmjax.fitting.sliced import FLOW
-from mmjax.fitting.training import trained_weights
+from mmjax.search.improved import copy_without_data
 from mmjax.storage.checkpoints import open_checkpoints
 from mmjax.storage.files import write_record
 from mmjax.storage.paths import as_path
 from mmjax.storage.samples import read_npz, write_npz
 from mmjax.storage.tensors import read_tensors, write_tensors
+from mmjax.swf.fitting import FLOW
+from mmjax.training.loop import trained_weights
 
 # Only files that are named here are copied, so a new kind of file can't leak.
 _FITTED_FILES = {IMPORTED, FLOW, "step-*.safetensors"}

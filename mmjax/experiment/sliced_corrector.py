@@ -13,13 +13,13 @@ from mmjax.experiment.context import Context, Trained
 from mmjax.experiment.marginals import corrected_steps, marginal_inputs, marginals
 from mmjax.experiment.workdir import stage, stage_folder
 from mmjax.fields import Field
-from mmjax.fitting.marginals import Marginals
-from mmjax.fitting.progress import progress_bar
-from mmjax.flows.integrate import time_grid
-from mmjax.sliced.leg import Points
 from mmjax.sliced.pyramid import as_grid, level_stages
+from mmjax.sliced.stage import Points
 from mmjax.sliced.transport import MapOptions
-from mmjax.storage.legs import read_legs, write_legs
+from mmjax.solvers.integrate import time_grid
+from mmjax.storage.sliced import read_stages, write_stages
+from mmjax.training.marginals import Marginals
+from mmjax.training.progress import progress_bar
 
 _SIDES = ("forward", "backward")
 # Each marginal is held in memory while it is fitted to.
@@ -48,7 +48,7 @@ def fit_sliced(run: Context, flow: Trained, name: str, classes: int) -> Trained:
             legs, _ = fit_transport(
                 forward, backward, stages, seed, options=options, on_step=bar.update
             )
-            write_legs(_file(folder, step), legs, shape)
+            write_stages(_file(folder, step), legs, shape)
     return Trained(load_sliced(run.config, name, classes, shape, folder), folder, name)
 
 
@@ -57,7 +57,7 @@ def load_sliced(
 ) -> Field:
     steps = corrected_steps(config, name)
     times = jnp.asarray(time_grid(config.sampler.steps)[np.array(steps)])
-    return Partial(sliced_displacement, times, [read_legs(_file(folder, n))[0] for n in steps])
+    return Partial(sliced_displacement, times, [read_stages(_file(folder, n))[0] for n in steps])
 
 
 def _inputs(run: Context, flow: str, name: str) -> dict[str, Any]:

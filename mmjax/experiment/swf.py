@@ -14,13 +14,13 @@ from mmjax.experiment.context import Context
 from mmjax.experiment.masks import known_pixels
 from mmjax.experiment.scoring import Scorer
 from mmjax.experiment.workdir import PREVIEW, stage
-from mmjax.fitting.sliced import PREVIEWS, Fitting, Ride, Settings
 from mmjax.randomness import one_key_each
-from mmjax.sliced.leg import Points
 from mmjax.sliced.space import Space
+from mmjax.sliced.stage import Points
 from mmjax.storage.files import read_record, write_record
 from mmjax.storage.samples import write_npz
 from mmjax.storage.tensors import Tensors, digest, write_tensors
+from mmjax.swf.fitting import PREVIEWS, Fitting, Ride, Settings
 
 TASKS = ("unconditional", "classes", "inpainting")
 _ABLATION = {"swf_plain": {"local": False, "pyramid": False}, "swf_local": {"pyramid": False}}
@@ -78,7 +78,7 @@ class SlicedRun:
         if not (record.exists() and samples.exists()):
             space = model.space if model else fitting.space
             start = space.start(keys, self._asked, self._given)
-            ride = fitting.carry(start, flow, model)
+            ride = fitting.apply(start, flow, model)
             examples = run.units.decode(space.decode(ride.points, self._given))
             write_npz(samples, [examples], count)
             if run.units.images:

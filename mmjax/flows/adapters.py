@@ -1,6 +1,7 @@
 """Models with other conventions, as velocities from noise at t = 0 to data at t = 1."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeAlias
 
 import equinox as eqx
@@ -10,7 +11,8 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from mmjax.fields import NO_CLASS, Batch, Field, Scalar, Time, hashable, unwrapped
+from mmjax.fields import NO_CLASS, Batch, Field, Scalar, Time
+from mmjax.flows.flow import Flow, as_flow
 
 # From the network's output and its input x = signal·data + noise·ε, to (data, ε).
 Prediction: TypeAlias = Callable[[Batch, Batch, Scalar, Scalar], tuple[Batch, Batch]]
@@ -32,26 +34,45 @@ _EARLIEST_FOR_EPSILON = 0.006
 _STAND_IN_FOR_ZERO = 0.05
 
 
-def reverse_time(velocity: Field) -> Field:
-    """Adapts a model that has its noise at t = 1 and its data at t = 0."""
-    return Partial(_reversed, velocity)
+def reverse_time(velocity: Field) -> Flow:
+    """Adapts a model that has its noise at t = 1 and its data at t = 0.
+
+    Args:
+        velocity: The model's dx/dt, in its own time.
+
+    Returns:
+        The flow -velocity(1 - t, x).
+
+    Example:
+        >>> flow = mmjax.reverse_time(lambda t, x: t * x)
+        >>> flow(0.25, 2.0)
+        -1.5
+    """
+    return as_flow(velocity).wrapped(lambda field: Partial(_reversed, field))
 
 
 def _reversed(velocity: Field, t: Time, x: Batch, *cond: PyTree) -> Batch:
     return -velocity(1 - t, x, *cond)
 
 
-def classifier_free(velocity: Field, scale: ArrayLike, null: PyTree = NO_CLASS) -> Field:
-    """Guides a conditional flow: v(null) + scale · (v(cond) - v(null)), in two calls.
+def classifier_free(velocity: Field, scale: ArrayLike, null: PyTree = NO_CLASS) -> Flow:
+    """Applies classifier-free guidance: v(null) + scale · (v(cond) - v(null)).
 
-    `null` stands for no condition: one example's, or a number to fill all of it with.
+    Args:
+        velocity: A conditional flow, `velocity(t, x, cond)`.
+        scale: The guidance scale. 1 is no guidance.
+        null: What stands for no condition: one example's `cond`, or a number to fill it with.
+
+    Returns:
+        The guided flow, whose NFE is twice that of `velocity`.
+
+    Example:
+        >>> guided = mmjax.classifier_free(lambda t, x, classes: classes[:, None] - x, 2.0)
+        >>> mmjax.sample(guided, x0, steps=4, cond=1).shape
+        (64, 2)
     """
-    return _Guided(hashable(velocity), scale, null)
-
-
-def calls_in(velocity: Field) -> int:
-    """Returns how many calls of the flow one evaluation of `velocity` is."""
-    return 2 if isinstance(unwrapped(velocity), _Guided) else 1
+    guided = as_flow(velocity).wrapped(lambda field: _Guided(field, scale, null))
+    return replace(guided, nfe=2 * guided.nfe)
 
 
 class _Guided(eqx.Module):

@@ -12,8 +12,9 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from mmjax.errors import UserError, look_up
 from mmjax.fields import Batch, BatchLike, Field, Time, as_state, bind
-from mmjax.flows.integrate import advance, time_grid
 from mmjax.randomness import normal, one_key_each
+from mmjax.solvers.integrate import solve, time_grid
+from mmjax.solvers.interface import Solver
 
 TRACES = ("exact", "hutchinson")
 _ROWS_AT_ONCE = 256
@@ -36,7 +37,7 @@ def log_likelihood(
     *,
     steps: int | None = None,
     times: Float[ArrayLike, " times"] | None = None,
-    solver: str = "rk4",
+    solver: str | Solver = "rk4",
     trace: str = "exact",
     probes: int = 1,
     key: PRNGKeyArray | None = None,
@@ -44,8 +45,27 @@ def log_likelihood(
 ) -> Likelihood:
     """Returns the density at `x1` of standard normal noise that is pushed through the flow.
 
-    The "exact" trace takes a derivative for each dimension. "hutchinson" takes one for each of
-    `probes` random signs, needs `key`, and is unbiased.
+    log p(x₁) = log N(x₀) - ∫ div velocity(t, xₜ) dt, along the path from x₀ to x₁.
+
+    Args:
+        velocity: The flow, `velocity(t, x)`.
+        x1: [batch, *shape], in the space that the velocity works in. It is not encoded.
+        steps: The number of uniform steps from t = 0 to t = 1.
+        times: Any increasing grid, in place of `steps`.
+        solver: A solver, or its name.
+        trace: How the divergence is found. "exact" takes a derivative for each dimension.
+            "hutchinson" takes one for each of `probes` vectors of random signs, and is unbiased.
+        probes: The number of those vectors.
+        key: Their source of randomness.
+        cond: A batched pytree, which the flow gets as a third argument.
+
+    Returns:
+        A named tuple of `nats`, [batch], and `x0`, [batch, *shape]. Its method
+        `bits_per_dim(bin_width)` converts the nats, for data that was dequantised.
+
+    Example:
+        >>> mmjax.log_likelihood(velocity, data[:5], steps=10).nats.shape
+        (5,)
     """
     look_up(dict.fromkeys(TRACES), trace, "trace")
     x1, signs = as_state(x1), None
@@ -57,7 +77,7 @@ def log_likelihood(
     # The divergence's integral is one more column of the state, so that any solver serves.
     state = jnp.pad(x1.reshape(len(x1), -1), [(0, 0), (0, 1)])
     field = Partial(_with_divergence, bind(velocity, cond), x1.shape, signs)
-    state = advance(field, state, time_grid(steps, times)[::-1], solver)
+    state = solve(field, state, time_grid(steps, times)[::-1], solver)
     x0, change = state[:, :-1], state[:, -1]
     return Likelihood(jax.scipy.stats.norm.logpdf(x0).sum(axis=1) + change, x0.reshape(x1.shape))
 

@@ -3,7 +3,9 @@
 from jaxtyping import ArrayLike, Float, PyTree
 
 from mmjax.fields import Batch, BatchLike, Field, as_state, bind
-from mmjax.flows.integrate import Trajectory, advance, time_grid, trajectory
+from mmjax.flows.flow import as_flow
+from mmjax.solvers.integrate import Trajectory, solve, time_grid, trajectory
+from mmjax.solvers.interface import Solver
 
 
 def forward_marginals(
@@ -12,10 +14,26 @@ def forward_marginals(
     *,
     steps: int | None = None,
     times: Float[ArrayLike, " times"] | None = None,
-    solver: str = "rk4",
+    solver: str | Solver = "rk4",
     cond: PyTree | None = None,
 ) -> Trajectory:
-    """Pushes `x0` through the flow. Entry n is at the grid's nth time, so the first is `x0`."""
+    """Pushes noise through the flow, and returns it at every time of the grid.
+
+    Args:
+        velocity: The flow, `velocity(t, x)`.
+        x0: [batch, *shape], the points to start from.
+        steps: The number of uniform steps from t = 0 to t = 1.
+        times: Any increasing grid, in place of `steps`.
+        solver: A solver, or its name.
+        cond: A batched pytree, which the flow gets as a third argument.
+
+    Returns:
+        [times, batch, *shape]. Entry n is at the grid's time n, so the first is `x0`.
+
+    Example:
+        >>> mmjax.forward_marginals(velocity, x0, steps=4).shape
+        (5, 64, 2)
+    """
     return trajectory(bind(velocity, cond), as_state(x0), time_grid(steps, times), solver)
 
 
@@ -25,12 +43,28 @@ def backward_marginals(
     *,
     steps: int | None = None,
     times: Float[ArrayLike, " times"] | None = None,
-    solver: str = "rk4",
+    solver: str | Solver = "rk4",
     cond: PyTree | None = None,
 ) -> Trajectory:
-    """Pulls `data` back through the flow. Entry n is at the grid's nth time: the last is `data`."""
-    backwards = time_grid(steps, times)[::-1]
-    return trajectory(bind(velocity, cond), as_state(data), backwards, solver)[::-1]
+    """Pulls data back through the flow, and returns it at every time of the grid.
+
+    Args:
+        velocity: The flow, `velocity(t, x)`.
+        data: [batch, *shape], real examples. A `Flow` with latents encodes them first.
+        steps: The number of uniform steps from t = 0 to t = 1.
+        times: Any increasing grid, in place of `steps`.
+        solver: A solver, or its name.
+        cond: A batched pytree, which the flow gets as a third argument.
+
+    Returns:
+        [times, batch, *shape]. Entry n is at the grid's time n, so the last is the data.
+
+    Example:
+        >>> mmjax.backward_marginals(velocity, data[:64], steps=4).shape
+        (5, 64, 2)
+    """
+    x1 = as_state(as_flow(velocity).encode(data))
+    return trajectory(bind(velocity, cond), x1, time_grid(steps, times)[::-1], solver)[::-1]
 
 
 def invert(
@@ -39,8 +73,26 @@ def invert(
     *,
     steps: int | None = None,
     times: Float[ArrayLike, " times"] | None = None,
-    solver: str = "rk4",
+    solver: str | Solver = "rk4",
     cond: PyTree | None = None,
 ) -> Batch:
-    """Returns the points at the grid's first time that the flow takes to `x1`."""
-    return advance(bind(velocity, cond), as_state(x1), time_grid(steps, times)[::-1], solver)
+    """Solves the flow backwards, from examples to the noise that gives them.
+
+    Args:
+        velocity: The flow, `velocity(t, x)`.
+        x1: [batch, *shape], the examples. A `Flow` with latents encodes them first.
+        steps: The number of uniform steps from t = 0 to t = 1.
+        times: Any increasing grid, in place of `steps`.
+        solver: A solver, or its name.
+        cond: A batched pytree, which the flow gets as a third argument.
+
+    Returns:
+        [batch, *shape], at the grid's first time.
+
+    Example:
+        >>> noise = mmjax.invert(velocity, data[:64], steps=20)
+        >>> bool(jnp.allclose(mmjax.sample(velocity, noise, steps=20), data[:64], atol=1e-3))
+        True
+    """
+    x1 = as_state(as_flow(velocity).encode(x1))
+    return solve(bind(velocity, cond), x1, time_grid(steps, times)[::-1], solver)

@@ -14,7 +14,7 @@ from mmjax.errors import UserError
 from mmjax.flows.adapters import PREDICTIONS
 from mmjax.nets.unet import UNet
 from mmjax.pretrained.hub import find_file, model_folder, read_options, require_options
-from mmjax.pretrained.imported import ImportedFlow
+from mmjax.pretrained.network import NetworkFlow
 from mmjax.pretrained.weights import fill_unet, read_checkpoint
 from mmjax.storage.tensors import Tensors
 
@@ -74,7 +74,7 @@ _LAYERS = {
 _FORMER = {".query.": ".to_q.", ".key.": ".to_k.", ".value.": ".to_v.", ".proj_attn.": ".to_out.0."}
 
 
-def read_diffusers(name: str) -> ImportedFlow:
+def read_diffusers(name: str) -> NetworkFlow:
     """Reads a folder or a hub model. Its options are checked before its weights are fetched."""
     folder = model_folder(name, "model_index.json", *_UNET, *_SCHEDULER)
     _check_pipeline(folder / "model_index.json")
@@ -88,7 +88,7 @@ def read_diffusers(name: str) -> ImportedFlow:
         time_in = weights["params"]["time_in"]
         time_in["kernel"] = np.roll(time_in["kernel"], net.width // 2, axis=0)
     shape = (*(size if isinstance(size, list) else [size, size]), channels)
-    return ImportedFlow("diffusion", net, weights, shape, prediction, alpha_bars)
+    return NetworkFlow("diffusion", net, weights, shape, prediction, alpha_bars)
 
 
 def _check_pipeline(index: Path) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mmjax.errors import UserError
 from mmjax.nets.unet import UNet
-from mmjax.pretrained.imported import ImportedFlow
+from mmjax.pretrained.network import NetworkFlow
 from mmjax.pretrained.weights import fill_unet, read_checkpoint
 from mmjax.storage.cache import download
 from mmjax.storage.tensors import Tensors
@@ -33,7 +33,7 @@ _LAYERS = {
 }
 
 
-def read_torchcfm(name: str, *, ema: bool, heads: int, head_channels: int) -> ImportedFlow:
+def read_torchcfm(name: str, *, ema: bool, heads: int, head_channels: int) -> NetworkFlow:
     """Reads the checkpoint at the path `name`, or downloads the released one of that name."""
     path = Path(name).expanduser()
     if not path.exists():
@@ -47,7 +47,7 @@ def read_torchcfm(name: str, *, ema: bool, heads: int, head_channels: int) -> Im
     net = _with_heads(net, heads, head_channels)
     weights = fill_unet(net, channels, tensors, _blocks(net), _LAYERS)
     side = 32 if "_cifar10_weights_step_" in path.name else None
-    return ImportedFlow(RELEASED.get(path.name, "torchcfm"), net, weights, (side, side, channels))
+    return NetworkFlow(RELEASED.get(path.name, "torchcfm"), net, weights, (side, side, channels))
 
 
 def _state_dict(tensors: Tensors, ema: bool) -> Tensors:

@@ -1,7 +1,9 @@
-"""The work of one sample. It is counted, never timed, so that it is the same on every machine."""
+"""The cost of one sample. It is counted, never timed, so that it is the same on every machine."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,35 @@ from jax.tree_util import Partial
 from jaxtyping import PyTree
 
 from mmjax.fields import Batch, Field, Time
+from mmjax.flows.flow import Flow
+
+_DECLARED = "flops_per_sample_"
+
+
+def declare_flops(field: Field, flops: float) -> Field:
+    """Returns `field` so that `count_flops` charges `flops` a sample for each call of it."""
+    return Partial(partial(_call_named, f"{_DECLARED}{round(flops)}"), field)
+
+
+def _call_named(name: str, field: Field, t: Time, x: Batch, *cond: PyTree) -> Batch:
+    def call(t: Time, x: Batch, *cond: PyTree) -> Batch:
+        return field(t, x, *cond)
+
+    # The name is all that a traced program keeps of a function.
+    call.__name__ = name
+    return jax.jit(call)(t, x, *cond)
+
+
+def cost_of(
+    fields: Sequence[Field], flow: Flow, shape: tuple[int, ...], cond: PyTree | None
+) -> float:
+    """Returns the FLOPs of one call of each field, over those of one evaluation of the flow."""
+    flops = sum(count_flops(field, shape, cond) for field in fields)
+    return flops / flops_per_nfe(flow, shape, cond) if flops else 0.0
+
+
+def flops_per_nfe(flow: Flow, shape: tuple[int, ...], cond: PyTree | None) -> float:
+    return flow.flops or max(count_flops(flow.velocity, shape, cond), 1) / flow.nfe
 
 
 def count_calls(field: Field, run: Callable[[Field], Batch]) -> int:
@@ -25,8 +56,8 @@ def count_calls(field: Field, run: Callable[[Field], Batch]) -> int:
     return len(calls)
 
 
-def operations(field: Field, shape: tuple[int, ...], cond: PyTree | None = None) -> int:
-    """Returns the arithmetic that one more sample of `shape` adds to a call of `field`."""
+def count_flops(field: Field, shape: tuple[int, ...], cond: PyTree | None = None) -> int:
+    """Returns the FLOPs that one more sample of `shape` adds to a call of `field`."""
 
     def count(batch: int) -> int:
         x = jax.ShapeDtypeStruct((batch, *shape), jnp.float32)
@@ -46,6 +77,8 @@ def _count(jaxpr: Jaxpr) -> int:
 
 def _count_equation(equation: JaxprEqn) -> int:
     name, params = equation.primitive.name, equation.params
+    if declared := re.fullmatch(_DECLARED + r"(\d+)", str(params.get("name"))):
+        return int(declared[1]) * equation.outvars[0].aval.shape[0]  # type: ignore[attr-defined]
     if inner := [_count(jaxpr) for jaxpr in jaxprs_in_params(params)]:
         if params.get("branches_platforms"):
             # The default form, so that a CPU's short cuts don't change the count.

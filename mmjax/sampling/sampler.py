@@ -18,13 +18,14 @@ from jaxtyping import Array, ArrayLike, Float, Int, Key, PRNGKeyArray, PyTree
 from mmjax import randomness
 from mmjax.errors import UserError
 from mmjax.fields import Batch, BatchLike, Field, Scalar, Time, as_state, bind
-from mmjax.flows.adapters import calls_in
-from mmjax.flows.integrate import Grid, advance, time_grid
+from mmjax.flows.flow import Flow, as_flow
 from mmjax.flows.marginals import invert
-from mmjax.flows.solvers import Adaptive, get_solver
-from mmjax.sampling.cost import count_calls, operations
-from mmjax.sampling.origin import Origin
+from mmjax.sampling.cost import cost_of, count_calls
 from mmjax.sampling.schedule import Correction, Schedule, is_known, is_zero
+from mmjax.sampling.source import SourceDistribution
+from mmjax.solvers import get_solver
+from mmjax.solvers.integrate import advance, time_grid
+from mmjax.solvers.interface import Grid, Solver
 
 _NEEDS_KEY = "A correction with a nonzero beta adds noise, so it needs key=."
 
@@ -35,7 +36,7 @@ def sample(
     *,
     steps: int | None = None,
     times: Float[ArrayLike, " times"] | None = None,
-    solver: str = "rk4",
+    solver: str | Solver = "rk4",
     corrector: Field | None = None,
     schedule: Schedule | None = None,
     corrections: Sequence[Correction] = (),
@@ -43,23 +44,33 @@ def sample(
     key: PRNGKeyArray | None = None,
     cond: PyTree | None = None,
 ) -> Batch:
-    """Carries `x0` through the flow, correcting it before the steps that are named.
+    """Solves the flow from `x0`, with optional corrections between the steps.
+
+    A correction at time t is x ← x + alpha · corrector(t, x + beta · ε), for ε ~ N(0, I).
 
     Args:
         velocity: The flow, `velocity(t, x)`.
-        x0: The batch to start from.
-        steps: The number of even steps from t = 0 to t = 1.
+        x0: [batch, *shape], the points to start from.
+        steps: The number of uniform steps from t = 0 to t = 1.
         times: Any increasing grid, in place of `steps`.
-        solver: A solver's name.
-        corrector: A displacement, `corrector(t, x)`, that is applied as `schedule` says.
-        schedule: An alpha and a beta for each time of the grid.
-        corrections: The general form, which may repeat a step or mix correctors. Those at one
-            step are applied in order. The last time never gets noise.
+        solver: A solver, or its name.
+        corrector: A function `corrector(t, x)` that returns a displacement.
+        schedule: The corrector's alpha and beta at each time of the grid.
+        corrections: The general form, which may repeat a step or mix correctors. Corrections at
+            one step are applied in order. The last time never gets noise.
         parallel: A step and its corrections all read the same x, and their moves are added. The
             last time then has no correction, and no entry in `schedule`.
-        key: The source of the corrections' noise: one key, or one for each sample.
-        cond: A batched pytree, which the flow and correctors then get as a third argument.
+        key: The source of ε: one key, or one for each sample.
+        cond: A batched pytree, which the flow and correctors get as a third argument.
             A number, or an array with one row, is repeated for all samples.
+
+    Returns:
+        [batch, *shape], the samples. A `Flow` with latents decodes them.
+
+    Example:
+        >>> schedule = mmjax.Schedule(alpha=[0, 0, 0.3, 0, 1.0])
+        >>> mmjax.sample(velocity, x0, steps=4, corrector=corrector, schedule=schedule).shape
+        (64, 2)
     """
     grid = time_grid(steps, times)
     if (corrector is None) != (schedule is None):
@@ -72,15 +83,32 @@ def sample(
 
 @dataclass(frozen=True, eq=False)
 class Sampler:
-    """A flow over examples of `shape`, with the way to solve it and to correct it."""
+    """A flow, with the solver, time steps and corrections that draw its samples.
+
+    Attributes:
+        velocity: The flow, `velocity(t, x)`.
+        shape: The shape of one `x`.
+        grid: The increasing times of the steps, from 0 to 1.
+        solver: A solver, or its name.
+        corrections: The `Correction`s to apply between the steps.
+        parallel: As in `sample`.
+        source: What samples start from, and their conditions. By default, standard normal noise.
+        restart: A multistep solver forgets its history at each correction.
+
+    Example:
+        >>> sampler = mmjax.Sampler(velocity, (2,), np.linspace(0, 1, 5), "midpoint")
+        >>> sampler(key, 64).shape, sampler.cost
+        ((64, 2), 8.0)
+    """
 
     velocity: Field
     shape: tuple[int, ...]
     grid: Grid
-    solver: str
+    solver: str | Solver
     corrections: tuple[Correction, ...] = ()
     parallel: bool = False
-    origin: Origin = field(default_factory=Origin)
+    source: SourceDistribution = field(default_factory=SourceDistribution)
+    restart: bool = False
 
     def __post_init__(self) -> None:
         last = self.steps - self.parallel
@@ -91,29 +119,32 @@ class Sampler:
     def __call__(self, key: PRNGKeyArray, count: int, *, cond: PyTree | None = None) -> Batch:
         """Draws `count` samples in one batch. Sample i depends only on `key` and i.
 
-        `cond` has a row for each sample, or is one condition for all. A conditional sampler that
-        is given none takes those of its data, in their frequencies.
+        `cond` has a row for each sample, or is one condition for all. Without it, a conditional
+        sampler takes the conditions of its data, in their frequencies.
         """
         if cond is not None:
-            cond = self.origin.checked(cond, count)
+            cond = self.source.checked(cond, count)
         return self.draw(key, np.arange(count), cond)
-
-    def draw(
-        self, key: PRNGKeyArray, indices: Int[ArrayLike, " batch"], cond: PyTree | None = None
-    ) -> Batch:
-        start = self.origin.start(key, indices, self.shape, draw_cond=cond is None)
-        return self.run(start.x, start.keys, cond=start.cond if cond is None else cond)
 
     def from_noise(
         self, x0: BatchLike, key: PRNGKeyArray | None = None, *, cond: PyTree | None = None
     ) -> Batch:
+        """Returns the samples that start from `x0`. Corrections that add noise need `key`."""
         x, cond = self._checked(x0, cond)
-        return self.run(x, None if key is None else randomness.one_key_each(key, len(x)), cond=cond)
+        keys = None if key is None else randomness.one_key_each(key, len(x))
+        return self.flow.decode(self.run(x, keys, cond=cond))
 
     def invert(self, x1: BatchLike, *, cond: PyTree | None = None) -> Batch:
-        """Solves the same flow backwards over the same grid. Corrections play no part."""
-        x, cond = self._checked(x1, cond)
-        return invert(self.velocity, x, times=self.grid, solver=self.solver, cond=cond)
+        """Solves the flow backwards from `x1` over the same grid, without corrections."""
+        x, cond = self._checked(self.flow.encode(x1), cond)
+        return invert(self.flow.velocity, x, times=self.grid, solver=self.solver, cond=cond)
+
+    def draw(
+        self, key: PRNGKeyArray, indices: Int[ArrayLike, " batch"], cond: PyTree | None = None
+    ) -> Batch:
+        start = self.source.start(key, indices, self.shape, draw_cond=cond is None)
+        cond = start.cond if cond is None else cond
+        return self.flow.decode(self.run(start.x, start.keys, cond=cond))
 
     def run(
         self,
@@ -124,26 +155,26 @@ class Sampler:
         stop: int | None = None,
         cond: PyTree | None = None,
     ) -> Batch:
-        """Goes from the arrival at time number `start` to the end, or to the arrival at `stop`."""
-        flow, position = bind(self.velocity, cond), start
-
-        def solve(x: Batch, first: int, last: int) -> Batch:
-            return advance(flow, x, self.grid[first : last + 1], self.solver)
-
+        # From grid[start], before its corrections, to grid[stop] before its own, or to the end.
+        velocity, solver = bind(self.flow.velocity, cond), get_solver(self.solver)
+        position, reached = (x, solver.init(x)), start
         for step, corrections in groupby(self._applied, lambda correction: correction.step):
             if step < start or (stop is not None and step >= stop):
                 continue
-            arrived, position = solve(x, position, step), step + self.parallel
-            x = solve(arrived, step, position)
+            arrived = advance(velocity, position, self.grid, solver, reached, step)
+            arrived = (arrived[0], solver.init(x)) if self.restart else arrived
+            reached = step + self.parallel
+            x, state = advance(velocity, arrived, self.grid, solver, step, reached)
             for repeat, correction in enumerate(corrections):
-                read = arrived if self.parallel else x
+                read = arrived[0] if self.parallel else x
                 x = self._correct(x, read, correction, repeat, keys, cond)
-        return solve(x, position, self.steps if stop is None else stop)
+            position = x, solver.init(x) if self.restart else state
+        last = self.steps if stop is None else stop
+        return advance(velocity, position, self.grid, solver, reached, last)[0]
 
-    def corrected(
+    def correct_at(
         self, x: Batch, keys: Key[Array, " batch"], step: int, cond: PyTree | None = None
     ) -> Batch:
-        """Applies the corrections of one time, and takes no step."""
         for repeat, correction in enumerate(each for each in self._applied if each.step == step):
             x = self._correct(x, x, correction, repeat, keys, cond)
         return x
@@ -174,38 +205,38 @@ class Sampler:
         x = as_state(x)
         if x.shape[1:] != self.shape:
             raise UserError(f"Expected a batch of examples of shape {self.shape}, not {x.shape}.")
-        return x, self.origin.checked(cond, len(x))
+        return x, self.source.checked(cond, len(x))
+
+    @property
+    def flow(self) -> Flow:
+        return as_flow(self.velocity)
 
     @property
     def steps(self) -> int:
         return len(self.grid) - 1
 
     @property
-    def flow_calls(self) -> int:
-        """Evaluations of the flow a sample. An adaptive solver's are counted on 64 samples."""
-        method = get_solver(self.solver)
-        if not isinstance(method, Adaptive):
-            return calls_in(self.velocity) * method.calls_per_step * self.steps
-        return calls_in(self.velocity) * count_calls(
-            self.velocity, lambda v: replace(self, velocity=v)(jax.random.key(0), 64)
-        )
+    def flow_nfe(self) -> int:
+        """The flow's evaluations for one sample. An adaptive solver's are counted on 64 samples."""
+        flow, per_step = self.flow, get_solver(self.solver).nfe_per_step
+        if per_step is not None:
+            return flow.nfe * per_step * self.steps
+        key = jax.random.key(0)
+        return flow.nfe * count_calls(flow.velocity, lambda v: replace(self, velocity=v)(key, 64))
 
     @property
     def cost(self) -> float:
-        """The work of one sample in flow evaluations, with the corrections' arithmetic."""
-        return self.flow_calls + self.correction_cost
+        """The FLOPs of one sample, with its corrections, in units of one evaluation of the flow."""
+        return self.flow_nfe + self.correction_cost
 
     @property
     def correction_cost(self) -> float:
-        cond = self.origin.conditions
-        work = sum(operations(each.corrector, self.shape, cond) for each in self._applied)
-        return work / self.operations_a_call if work else 0.0
-
-    @property
-    def operations_a_call(self) -> float:
-        """The arithmetic of the unit of cost."""
-        work = operations(self.velocity, self.shape, self.origin.conditions)
-        return max(work, 1) / calls_in(self.velocity)
+        return cost_of(
+            [each.corrector for each in self._applied],
+            self.flow,
+            self.shape,
+            self.source.conditions,
+        )
 
     @property
     def _applied(self) -> list[Correction]:

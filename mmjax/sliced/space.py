@@ -12,8 +12,8 @@ from mmjax.errors import UserError
 from mmjax.fields import Batch, BatchLike, as_state
 from mmjax.metrics.scaling import Scaling, fit_scaling, is_spatial
 from mmjax.sliced.conditions import Encoded
-from mmjax.sliced.leg import Points
 from mmjax.sliced.means import Centre, fit_centre
+from mmjax.sliced.stage import Points
 
 # The noise that points start from, over the data's spread.
 _START_SPREAD = 0.5

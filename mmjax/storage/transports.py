@@ -8,9 +8,9 @@ from mmjax.correctors.affine import Affine
 from mmjax.correctors.transport import Transport
 from mmjax.metrics.scaling import Scaling
 from mmjax.sliced.conditions import Conditions
-from mmjax.sliced.leg import Leg
 from mmjax.sliced.means import Centre
 from mmjax.sliced.modes import Modes
+from mmjax.sliced.stage import FittedStage
 from mmjax.sliced.transport import Maps
 from mmjax.storage.tensors import Tensors
 
@@ -38,7 +38,7 @@ def transport_arrays(transport: Transport) -> Tensors:
     return {"transport": named(transport._replace(legs=None))}  # type: ignore[arg-type]
 
 
-def transport_from(legs: list[Leg], arrays: Tensors) -> Transport | None:
+def transport_from(legs: list[FittedStage], arrays: Tensors) -> Transport | None:
     def typed(name: str, part: Any) -> Any:
         if not isinstance(part, dict):
             return part

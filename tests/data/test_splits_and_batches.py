@@ -11,7 +11,7 @@ from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.experiment.features import pixel_features
-from mmjax.experiment.judge import Judge
+from mmjax.experiment.reference import ReferenceSet
 
 
 def whole(array):
@@ -77,7 +77,7 @@ def test_a_large_npy_file_is_split_checked_and_measured_without_loading_it(tmp_p
     splits = split_source(read_source(tmp_path / "rows.npy"))
     splits.train.digest()
     features = pixel_features(Units.fit(splits.train, True))
-    fd = Judge(splits.train, features).score("fd", splits.test.batches(), len(splits.test))
+    fd = ReferenceSet(splits.train, features).score("fd", splits.test.batches(), len(splits.test))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 0 < fd < 0.3

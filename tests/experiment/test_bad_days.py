@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import mmjax
-from mmjax.fitting.training_log import TrainingLog
 from mmjax.main import main
+from mmjax.training.log import TrainingLog
 from tests.helpers import python, tiny_config
 
 # The system refuses to let a file grow past the limit, as it does when the disk is full.

@@ -10,9 +10,9 @@ from mmjax import UserError
 from mmjax.data.dataset import Dataset, Subset
 from mmjax.data.units import Units
 from mmjax.experiment.features import Features
-from mmjax.experiment.judge import Judge, find_copies
-from mmjax.fitting import labeller
+from mmjax.experiment.reference import ReferenceSet, find_copies
 from mmjax.main import main
+from mmjax.training import feature_classifier
 
 
 def saved(path, **arrays):
@@ -79,7 +79,7 @@ def test_reference_statistics_are_cached_under_their_whole_protocol(cache):
 
         seen.clear()
         features = Features({"features": "mine", "weights": "a", "resize": "b"} | protocol, extract)
-        return Judge(reference, features).score("fd", [data[:7]], 7), sum(seen) - 7
+        return ReferenceSet(reference, features).score("fd", [data[:7]], 7), sum(seen) - 7
 
     first, read = fd(data)
     assert read == len(data)
@@ -95,12 +95,16 @@ def test_reference_statistics_are_cached_under_their_whole_protocol(cache):
 
 
 def test_classifier_features_see_shapes_and_are_trained_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(labeller, "RECIPE", replace(labeller.RECIPE, train_steps=150))
+    monkeypatch.setattr(
+        feature_classifier,
+        "TRAIN_CONFIG",
+        replace(feature_classifier.TRAIN_CONFIG, train_steps=150),
+    )
     real = mmjax.load_data("digits", "test").examples
     # Each pixel keeps its distribution, and the digits are gone.
     shuffled = np.random.default_rng(0).permuted(real, axis=0)
     near = mmjax.compare(saved(tmp_path / "a.npz", x=real), "digits", features="classifier")
-    monkeypatch.delattr(labeller, "take_steps")
+    monkeypatch.delattr(feature_classifier, "take_steps")
     far = mmjax.compare(saved(tmp_path / "b.npz", x=shuffled), "digits", features="classifier")
     assert far["fd"] > 10 * near["fd"]
     assert far["protocol"] == near["protocol"]

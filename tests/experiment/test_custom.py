@@ -10,7 +10,7 @@ from PIL import Image
 import mmjax
 from mmjax.data.dataset import Dataset, Source
 from mmjax.data.splits import split_source
-from mmjax.experiment.suiting import suit_to_data
+from mmjax.experiment.autoconfig import autoconfigure
 from mmjax.main import main
 
 NAMES = ["=HYPERLINK(1)", "<script>alert(1)</script>"]
@@ -73,7 +73,7 @@ def test_a_lost_rare_population_shows_in_recall(tmp_path):
 def test_the_network_suits_the_data_and_keeps_what_the_user_set(shape, count, expected):
     config = mmjax.load_config("custom")
     config.flow.net.depth = 7
-    suit_to_data(config, split_source(Source(Dataset(np.zeros((count, *shape))))))
+    autoconfigure(config, split_source(Source(Dataset(np.zeros((count, *shape))))))
     net = config.flow.net
     assert (net.kind, net.width, net.fold, config.improve.budget, net.depth) == (*expected, 7)
 

@@ -13,7 +13,7 @@ from mmjax.data.dataset import Subset
 from mmjax.data.units import Units
 from mmjax.experiment.candidates import plain_rivals
 from mmjax.experiment.features import pixel_features
-from mmjax.experiment.judge import Judge
+from mmjax.experiment.reference import ReferenceSet
 from mmjax.experiment.workdir import claim
 from mmjax.randomness import derive_seed
 from tests.helpers import tiny_config
@@ -124,7 +124,7 @@ def test_tuning_never_sees_the_test_split_and_changed_data_is_noticed(tmp_path):
 def test_tuning_uses_other_noise_than_the_reported_rows(finished):
     validation = Subset.whole(mmjax.load_data("moons", "validation"))
     results = results_of(finished)
-    judge = Judge(validation, pixel_features(Units(**results["units"])))
+    judge = ReferenceSet(validation, pixel_features(Units(**results["units"])))
     plain = mmjax.load(finished, row="eulerx10")
     tuning_samples = np.asarray(plain(jax.random.key(derive_seed(0, "tuning")), 256))
     reported_samples = np.load(finished / results["rows"][0]["samples"])["samples"]

@@ -9,8 +9,8 @@ import pytest
 
 import mmjax
 from mmjax import UserError
-from mmjax.fitting import labeller
 from mmjax.main import main
+from mmjax.training import feature_classifier
 from tests.helpers import MEAN, STD, gaussian_velocity, tiny_config
 
 MODULE = """
@@ -170,7 +170,9 @@ def test_a_run_corrects_another_runs_flow_in_its_units_and_then_holds_it(tmp_pat
 
 
 def test_other_features_measure_the_same_samples_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(labeller, "RECIPE", replace(labeller.RECIPE, train_steps=20))
+    monkeypatch.setattr(
+        feature_classifier, "TRAIN_CONFIG", replace(feature_classifier.TRAIN_CONFIG, train_steps=20)
+    )
     config = plain_config("", "digits")
     (before,) = mmjax.run(config, tmp_path)["rows"]
     config.evaluation.features = "classifier"

@@ -7,7 +7,7 @@ import pytest
 from jax.tree_util import Partial
 
 from mmjax.nets.convolution import convolve
-from mmjax.sampling.cost import operations
+from mmjax.sampling.cost import count_flops
 
 
 @pytest.mark.parametrize(
@@ -28,4 +28,4 @@ def test_each_form_has_the_values_gradients_and_cost_of_the_direct_one(size, pad
     for found, expected in zip(*both, strict=True):
         np.testing.assert_allclose(found, expected, atol=3e-5 * np.abs(expected).max())
     fields = (Partial(lambda t, x, net=net: net.apply(weights, x)) for net in (ours, direct))
-    assert len({operations(field, x.shape[1:]) for field in fields}) == 1
+    assert len({count_flops(field, x.shape[1:]) for field in fields}) == 1

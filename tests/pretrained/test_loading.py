@@ -12,7 +12,7 @@ import mmjax
 from mmjax import UserError
 from mmjax.fields import field_arguments
 from mmjax.nets.unet import UNet
-from mmjax.pretrained.imported import ImportedFlow
+from mmjax.pretrained.network import NetworkFlow
 
 
 @pytest.mark.parametrize(
@@ -101,9 +101,9 @@ def test_an_imported_diffusion_model_is_stored_whole(tmp_path):
     shapes = jax.eval_shape(net.init, jax.random.key(0), *field_arguments((4, 4, 1)))
     # Transposed, as converted kernels are.
     weights = jax.tree.map(lambda w: random.standard_normal(w.shape[::-1], np.float32).T, shapes)
-    flow = ImportedFlow("diffusion", net, weights, (None, 4, 1), "sample", np.linspace(0.9, 0.1, 9))
+    flow = NetworkFlow("diffusion", net, weights, (None, 4, 1), "sample", np.linspace(0.9, 0.1, 9))
     flow.save(tmp_path / "flow")
-    loaded = ImportedFlow.load(tmp_path / "flow")
+    loaded = NetworkFlow.load(tmp_path / "flow")
     assert (loaded.net, loaded.shape, loaded.identity()) == (net, flow.shape, flow.identity())
     for ours, theirs in zip(*(jax.tree.leaves(f.velocity()) for f in (loaded, flow)), strict=True):
         np.testing.assert_array_equal(ours, theirs)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jax.tree_util import Partial
 
 import mmjax
-from mmjax.fitting.diagnosis import bounds_beside_exact, exact_w2, marginal_distances
+from mmjax.evaluation.diagnosis import bounds_beside_exact, exact_w2, marginal_distances
 
 TIMES = np.linspace(0, 1, 5)
 NOISE = np.random.default_rng(0).normal(size=(40, 2)).astype(np.float32)

@@ -6,7 +6,7 @@ import pytest
 
 import mmjax
 from mmjax import Sampler, UserError
-from mmjax.sampling.origin import Origin
+from mmjax.sampling.source import SourceDistribution
 
 KEY, ZEROS = jax.random.key(0), np.zeros((3, 3), np.float32)
 ONE = np.float32([1, 2, 3])
@@ -26,7 +26,9 @@ def by_both(t, x, cond):
 
 
 def sampler_of(velocity, conditions):
-    return Sampler(velocity, (3,), np.linspace(0, 1, 2), "euler", origin=Origin(ZEROS, conditions))
+    return Sampler(
+        velocity, (3,), np.linspace(0, 1, 2), "euler", source=SourceDistribution(ZEROS, conditions)
+    )
 
 
 ROWS, CLASSES = sampler_of(by_rows, ZEROS), sampler_of(by_class, np.arange(3))

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from mmjax.sampling.cost import operations
+from mmjax.sampling.cost import count_flops
 from mmjax.sampling.presets import PRESETS
 
 
@@ -10,14 +10,14 @@ def test_a_matmul_counts_and_work_shared_by_the_batch_does_not():
     def field(t, x):
         return x @ (t * jnp.ones((8, 100)) @ jnp.ones((100, 8)))
 
-    assert operations(field, (8,)) == 2 * 8 * 8
+    assert count_flops(field, (8,)) == 2 * 8 * 8
 
 
 def test_a_scan_counts_each_pass():
     def field(t, x):
         return jax.lax.scan(lambda x, _: (x @ jnp.eye(8), None), x, length=5)[0]
 
-    assert operations(field, (8,)) == 5 * 2 * 8 * 8
+    assert count_flops(field, (8,)) == 5 * 2 * 8 * 8
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -32,8 +32,8 @@ def test_a_convolution_and_its_transpose_cost_the_same(stride):
         return back(y)[0]
 
     expected = 2 * (8 // stride) ** 2 * 6 * 3 * 3 * 4
-    assert operations(convolve, (8, 8, 4)) == expected
-    assert operations(there_and_back, (8, 8, 4)) == 2 * expected
+    assert count_flops(convolve, (8, 8, 4)) == expected
+    assert count_flops(there_and_back, (8, 8, 4)) == 2 * expected
 
 
 def test_presets_correct_the_times_that_the_paper_reports():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmjax import Sampler, UserError
-from mmjax.sampling.origin import Origin
+from mmjax.sampling.source import SourceDistribution
 
 POINTS = np.arange(7, dtype=np.float32)[:, None]
 SAMPLER = Sampler(
@@ -13,7 +13,7 @@ SAMPLER = Sampler(
     (1,),
     np.linspace(0, 1, 2),
     "euler",
-    origin=Origin(POINTS, {"shift": 10 * POINTS}),
+    source=SourceDistribution(POINTS, {"shift": 10 * POINTS}),
 )
 
 

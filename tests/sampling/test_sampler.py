@@ -94,7 +94,7 @@ def test_reported_calls_equal_a_counter(solver, calls):
     corrections = tuple(Schedule(alpha).corrections(corrector, 25))
     sampler = Sampler(flow, (2,), np.linspace(0, 1, 26), solver, corrections)
     sampler(KEY, 3).block_until_ready()
-    assert sampler.flow_calls == len(flow.times) == calls
+    assert sampler.flow_nfe == len(flow.times) == calls
     assert corrector.times == pytest.approx([0, 0.4, 1])
     assert sampler.cost == calls + 3
 
@@ -104,7 +104,7 @@ def test_an_adaptive_solvers_reported_calls_equal_a_counter():
     sampler = Sampler(flow, (2,), np.array([0.0, 1.0]), "dopri5")
     sampler(KEY, 64).block_until_ready()
     calls = len(flow.times)
-    assert sampler.flow_calls == calls > 12
+    assert sampler.flow_nfe == calls > 12
 
 
 def test_other_schedules_grids_and_weights_do_not_recompile():

@@ -13,10 +13,10 @@ from mmjax.devices import on_each
 from mmjax.experiment.network_correctors import _DESIGNS
 from mmjax.experiment.networks import build_net, build_trainer, flow_loss
 from mmjax.fields import field_arguments, precise
-from mmjax.fitting.update import Recipe, Trainer
 from mmjax.nets import convolution
 from mmjax.nets.mlp import MLP
 from mmjax.nets.unet import UNet
+from mmjax.training.step import TrainConfig, Trainer
 from tests.helpers import python
 
 
@@ -54,7 +54,7 @@ def one_step(trainer, batch):
 def small_steps(rate):
     batch = tuple(np.random.default_rng(0).normal(size=(2, 4, 4, 4, 1)).astype(np.float32))
     unet = UNet(8, 1, (1,), (), head_channels=8, groups=2, remat=True)
-    trainer = Trainer(unet, field_arguments((4, 4, 1)), flow_loss, Recipe(1, 4, 1e-3), seed=0)
+    trainer = Trainer(unet, field_arguments((4, 4, 1)), flow_loss, TrainConfig(1, 4, 1e-3), seed=0)
     nets = (replace(net, dropout=rate) for net in (unet, MLP(8, 2)))
     return [one_step(replace(trainer, network=net), batch) for net in nets]
 

@@ -10,12 +10,12 @@ import pytest
 from mmjax.devices import spread
 from mmjax.experiment.networks import flow_loss
 from mmjax.fields import field_arguments
-from mmjax.fitting.update import Recipe, Trainer
 from mmjax.nets.unet import UNet
-from mmjax.pretrained.imported import ImportedFlow
+from mmjax.pretrained.network import NetworkFlow
+from mmjax.training.step import TrainConfig, Trainer
 
 NET = UNet(8, 1, (1,), (), head_channels=8, groups=2, dropout=0.2)
-TRAINER = Trainer(NET, field_arguments((6, 6, 1)), flow_loss, Recipe(1, 7, 1e-3), seed=0)
+TRAINER = Trainer(NET, field_arguments((6, 6, 1)), flow_loss, TrainConfig(1, 7, 1e-3), seed=0)
 BATCH = tuple(np.random.default_rng(0).normal(size=(2, 7, 6, 6, 1)).astype(np.float32))
 
 
@@ -57,7 +57,7 @@ def test_rematerialisation_keeps_far_fewer_activations(weights):
 
 
 def test_mixed_precision_is_used_only_where_the_hardware_has_it(weights, whole, monkeypatch):
-    flow, (x, _) = ImportedFlow("", NET, weights, (6, 6, 1)), BATCH
+    flow, (x, _) = NetworkFlow("", NET, weights, (6, 6, 1)), BATCH
     for has in (False, True):
         for module in ("fitting.update", "pretrained.imported"):
             monkeypatch.setattr(f"mmjax.{module}.has_bfloat16", lambda has=has: has)

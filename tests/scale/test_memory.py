@@ -12,7 +12,7 @@ from mmjax.data.batches import examples_at
 from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
-from mmjax.fitting.marginals import fill_store
+from mmjax.training.marginals import fill_store
 from mmjax.metrics.statistics import summarise
 from mmjax.storage.marginal_store import MarginalStore
 

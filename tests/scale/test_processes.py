@@ -18,8 +18,8 @@ import pytest
 
 import mmjax
 from mmjax.experiment.workdir import CONFIG
-from mmjax.fitting.training_log import read_history
 from mmjax.storage.files import write_record
+from mmjax.training.log import read_history
 from tests.helpers import ROOT, assert_same_run, python, tiny_config
 
 

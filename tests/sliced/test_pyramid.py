@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from mmjax import swf
 from mmjax.correctors.sliced import fit_transport, sliced_displacement
 from mmjax.sliced.directions import draw_directions
-from mmjax.sliced.leg import Points, fit_leg
 from mmjax.sliced.pyramid import Stage, level_stages, plan, upsampler
+from mmjax.sliced.stage import Points, fit_stage
 from mmjax.sliced.transport import MapOptions
 
 GRIDS = st.tuples(st.integers(1, 70), st.integers(1, 70), st.sampled_from([1, 3, 300]))
@@ -63,7 +63,7 @@ def test_a_coarse_local_step_is_the_dense_step_on_its_upsampled_directions():
     random = np.random.default_rng(0)
     x, data = jnp.asarray(random.normal(size=(2, 400, 6, 10, 3)), jnp.float32)
     stage = Stage((3, 5, 3), window=2, steps=1)
-    leg, moved = fit_leg(Points(x), Points(data**2), stage, [7], options=MapOptions(8))
+    leg, moved = fit_stage(Points(x), Points(data**2), stage, [7], options=MapOptions(8))
     coarse = dense(jax.device_get(leg.directions), stage).reshape(-1, *stage.grid)
     lines = np.einsum("nijc,hi,wj->nhwc", coarse, upsampler(6, 3), upsampler(10, 5))
     flat = [a.reshape(len(a), -1) for a in (x, data**2, lines)]

@@ -8,9 +8,9 @@ import pytest
 
 import mmjax
 from mmjax import UserError, swf
-from mmjax.fitting import sliced
 from mmjax.metrics.statistics import distances, summarise
 from mmjax.sliced import directions
+from mmjax.swf import fitting as sliced
 
 KEY = jax.random.key(0)
 SMALL = {"particles": 2_000, "directions": 6_000, "knots": 8}
@@ -95,13 +95,13 @@ def test_a_saved_flow_gives_the_same_samples_and_notices_other_directions(
 @pytest.mark.parametrize("riding", [False, True])
 def test_an_interrupted_fit_resumes_to_the_same_samples(both, tmp_path, monkeypatch, riding):
     (data, labels), (images, asked) = flat_images(0), flat_images(1, 400)
-    fitted, fit_leg = [], sliced.fit_leg
+    fitted, fit_stage = [], sliced.fit_stage
 
     def dying_once(particles, data, stage, *others, **options):
         fitted.append(stage)
         if len(fitted) == 3:
             raise KeyboardInterrupt
-        return fit_leg(particles, data, stage, *others, **options)
+        return fit_stage(particles, data, stage, *others, **options)
 
     def run():
         if not riding:

@@ -6,7 +6,6 @@ from typing import Any
 from ml_collections import ConfigDict
 
 NETWORKS = ("flow", "score", "classifier", "guidance", "flow_corrector")
-_FIXED_STEP_SOLVERS = ("euler", "ab2", "midpoint", "heun", "rk4", "rk4_38")
 
 
 def default_config() -> ConfigDict:
@@ -87,11 +86,11 @@ def default_config() -> ConfigDict:
             "feature_weights": "",
             "reference": "test",
             "reference_count": 0,
-            "solvers": _FIXED_STEP_SOLVERS,
+            "solvers": ("fixed_step",),
             "every_step_count": True,
             "plain_budgets": (),
         },
-        "improve": {"budget": 0.0, "count": 20_000, "solvers": _FIXED_STEP_SOLVERS},
+        "improve": {"budget": 0.0, "count": 20_000, "solvers": ("fixed_step",)},
         "diagnosis": {"count": 500},
         "studies": (),
     }

@@ -14,14 +14,14 @@ from matplotlib.figure import Figure
 
 from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
-from mmjax.experiment.judge import find_copies
+from mmjax.experiment.reference import find_copies
 from mmjax.experiment.report import pictures, plots, table
 from mmjax.experiment.scoring import stored_samples
 from mmjax.experiment.workdir import PREVIEW
-from mmjax.fitting.training_log import read_history
-from mmjax.fitting.trials import read_trials
+from mmjax.search.trials import read_trials
 from mmjax.storage.samples import read_npz, to_picture
 from mmjax.storage.tensors import read_tensors
+from mmjax.training.log import read_history
 
 _IMAGES_SHOWN = 48
 _POINTS_SHOWN = 2_000

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from mmjax.experiment.report.table import study_rows
-from mmjax.fitting.trials import Plan
+from mmjax.search.trials import Plan
 
 TIMES_SHOWN = 6
 # Where a logarithmic axis has ticks in each decade, up to each span.

@@ -1,0 +1,1 @@
+"""Scoring samples against real examples, and the check between two samplers."""

@@ -1,0 +1,188 @@
+"""Scoring samples against real examples, together with their conditions."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from mmjax.data.repeats import first_occurrences
+from mmjax.errors import UserError
+from mmjax.evaluation.examples import Examples
+from mmjax.metrics.components import COMPONENTS, Rows, fit_features
+from mmjax.metrics.frechet import Gaussian, fit_gaussian, frechet_distance
+from mmjax.metrics.neighbours import precision_and_recall
+from mmjax.metrics.scaling import fit_scaling, is_spatial
+from mmjax.sliced.conditions import fit_conditions
+from mmjax.sliced.means import fit_centre
+from mmjax.training.batching import DivergenceError
+
+Extract: TypeAlias = Callable[[np.ndarray], Float[ArrayLike, "batch *features"]]
+
+# Of the examples that features are fitted to, and of the reference where features are costly.
+_MOST_EXAMPLES = 5_000
+_MOST_NUMBERS = 2**22
+# Conditions that hardly vary, such as a flag that is set once, must not be magnified.
+_LEAST_CODE_SPREAD = 0.5
+# Detail within this many times real data's FD is as good as can be told.
+_AS_IF_REAL = 2
+
+
+class Scores(NamedTuple):
+    """A set of samples against real examples. The last three are measured only in the check.
+
+    Attributes:
+        fd: The Fréchet distance in the features.
+        precision: The fraction of samples that lie among the real examples.
+        recall: The fraction of real examples that lie among the samples.
+        detail: The FD in fine detail alone, or 0 for examples of 64 numbers or fewer.
+        c2st: Boosted trees' held-out accuracy at telling samples from real examples. 0.5 is ideal.
+        marginal: The largest W1 distance of one coordinate, in units of its spread.
+        coverage: The lowest ratio of a region's samples to its real examples, up to 1.
+    """
+
+    fd: float
+    precision: float
+    recall: float
+    detail: float = 0.0
+    c2st: float | None = None
+    marginal: float | None = None
+    coverage: float | None = None
+
+
+def allowed_detail(baseline: Scores, real: Scores) -> float:
+    """Detail is a small part of the FD, which blur or grain could lower at the eye's expense."""
+    return max(baseline.detail, _AS_IF_REAL * real.detail)
+
+
+class Described(NamedTuple):
+    """Examples as the measures see them. Each array has a row for each example.
+
+    Attributes:
+        features: Those in which the FD is taken, followed by the code of the conditions.
+        default: The default features, followed by that code.
+        detail: The part of those that describes fine detail.
+        coordinates: Standardised, followed by their distances from the conditional mean.
+        code: Of the conditions.
+    """
+
+    features: Rows
+    default: Rows
+    detail: Rows
+    coordinates: Rows
+    code: Rows
+
+
+class Reference(NamedTuple):
+    described: Described
+    gaussian: Gaussian
+
+
+class Evaluator:
+    """A search scores against the `training` examples, which leaves `validation` for the check.
+
+    The FD is taken in `features`, or else in the principal components and fine detail of the
+    standardised examples.
+    """
+
+    def __init__(
+        self, data: Examples, validation: Examples, features: Extract | None, batch_size: int
+    ) -> None:
+        self._features, self._batch_size = features, batch_size
+        most = _MOST_EXAMPLES if features else max(_MOST_EXAMPLES, _MOST_NUMBERS // data.x[0].size)
+        self.data, self.held_out = data.at_most(most), validation
+        self.spatial = is_spatial(x := self.data.x)
+        self.scaling = fit_scaling(x, self.spatial)
+        self._conditions, self._centre = fit_conditions(data.cond), None
+        if data.cond is not None and not self.spatial:
+            given = self._conditions.encode(self.data.cond, len(x))
+            classes = len(self._conditions.class_codes)
+            self._centre = fit_centre(x.reshape(len(x), -1), given, classes)
+            self._residual_scaling = fit_scaling(self._residuals(self.data))
+        self._limit = float(self.scaling.knee.max()) + 1
+        some = self.data.take(slice(_MOST_EXAMPLES))
+        self._default = fit_features(self._clipped(self._standardised(some)[-1]))
+        # The conditions weigh as much as all the features together.
+        features_of_data, default, *_, code = parts = self._parts(self.data)
+        self._weights = [
+            _spread(rows) / max(_spread(code), _LEAST_CODE_SPREAD)
+            for rows in (features_of_data, default)
+        ]
+        self.training, self.validation = (
+            Reference(described, fit_gaussian([described.features]))
+            for described in (self._joined(parts), self.describe(validation))
+        )
+        references = self.training, self.validation
+        self._size = min(len(_distinct(each.described.features)) for each in references)
+
+    def describe(self, examples: Examples) -> Described:
+        return self._joined(self._parts(examples))
+
+    def fd(self, samples: Described, reference: Reference) -> float:
+        return frechet_distance(fit_gaussian([samples.features]), reference.gaussian)
+
+    def scores(self, samples: Described, reference: Reference) -> Scores:
+        """Precision and recall depend on the sets' size, so all have that of the smallest."""
+        real, ours = reference.described, _distinct(samples.features)[: self._size]
+        fractions = precision_and_recall(ours, _distinct(real.features)[: len(ours)])
+        return Scores(self.fd(samples, reference), *fractions, fd_of(samples.detail, real.detail))
+
+    def _parts(self, examples: Examples) -> Described:
+        count, standardised = len(examples.x), self._standardised(examples)
+        default = self._default(self._clipped(standardised[-1]))
+        return Described(
+            self._extract(examples.x) if self._features else default,
+            default,
+            default[:, COMPONENTS:],
+            np.hstack([each.reshape(count, -1) for each in standardised]),
+            np.asarray(self._conditions.code(self._conditions.encode(examples.cond, count))),
+        )
+
+    def _joined(self, parts: Described) -> Described:
+        features, default = (
+            np.hstack([rows, weight * parts.code])
+            for rows, weight in zip(parts[:2], self._weights, strict=True)
+        )
+        return parts._replace(features=features, default=default)
+
+    def _standardised(self, examples: Examples) -> list[Float[np.ndarray, "count *shape"]]:
+        scaled = self.scaling.encode(examples.x)
+        if self._centre is None:
+            return [scaled]
+        return [scaled, self._residual_scaling.encode(self._residuals(examples))]
+
+    def _clipped(self, z: Float[np.ndarray, "count *shape"]) -> Float[np.ndarray, "count *shape"]:
+        """An FD squares distances, so even compressed outliers would decide it."""
+        return z.clip(-self._limit, self._limit)
+
+    def _residuals(self, examples: Examples) -> Float[np.ndarray, "count *shape"]:
+        assert self._centre
+        centre = self._centre(self._conditions.encode(examples.cond, len(examples.x)))
+        return examples.x - np.asarray(centre).reshape(examples.x.shape)
+
+    def _extract(self, x: np.ndarray) -> Rows:
+        assert self._features
+        size = self._batch_size
+        parts = [np.asarray(self._features(x[n : n + size])) for n in range(0, len(x), size)]
+        if any(part.ndim < 2 for part in parts) or sum(map(len, parts)) != len(x):
+            raise UserError("features= must return a row of numbers for each example of a batch.")
+        rows = np.concatenate(parts).reshape(len(x), -1)
+        if not np.isfinite(rows).all():
+            raise DivergenceError(
+                "features= gave NaN or infinite values. It must also take samples that lie "
+                "beyond the data's range."
+            )
+        return rows
+
+
+def fd_of(first: Rows, second: Rows) -> float:
+    return frechet_distance(fit_gaussian([first]), fit_gaussian([second])) if first.size else 0.0
+
+
+def _distinct(rows: Rows) -> Rows:
+    """A repeated row would be its own nearest neighbour, with a ball of no size."""
+    return rows[np.unique(first_occurrences(rows))]
+
+
+def _spread(rows: Rows) -> float:
+    return float(np.sqrt(rows.var(axis=0).sum()))

@@ -1,0 +1,37 @@
+"""The settings that a config leaves to be chosen once the data has been read."""
+
+import logging
+import math
+
+from ml_collections import ConfigDict
+
+from mmjax.data.splits import Splits
+from mmjax.experiment.config.defaults import NETWORKS
+from mmjax.search.problem import FEWEST
+
+AUTO = "auto"
+# Images of up to this many numbers, such as 12 x 12 grey ones, are treated as rows.
+_MOST_FOR_AN_MLP = 144
+# A UNet folds pixels into channels down to this side, while they still fit through its width.
+_FOLDED_SIDE, _FOLDED_CHANNELS = 8, 48
+
+_log = logging.getLogger(__name__)
+
+
+def autoconfigure(config: ConfigDict, splits: Splits) -> None:
+    """Chooses each network of kind "auto", and its width, depth and fold where those are 0."""
+    shape = splits.train.example_shape
+    if config.flow.net.kind == AUTO and config.improve.budget and len(splits.validation) < FEWEST:
+        _log.warning("improve is skipped: it needs %d validation examples or more.", FEWEST)
+        config.improve.budget = 0.0
+    for net in (config[name].net for name in NETWORKS if config[name].net.kind == AUTO):
+        if len(shape) == 3 and math.prod(shape) > _MOST_FOR_AN_MLP:
+            widest = math.isqrt(_FOLDED_CHANNELS // shape[2])
+            fold = min(math.ceil(max(shape[:2]) / _FOLDED_SIDE), widest)
+            net.kind, sizes = "unet", {"width": 64, "depth": 1, "fold": fold}
+        else:
+            net.kind, sizes = (
+                "mlp",
+                {"width": 128 if shape[0] <= 64 else 256, "depth": 4, "fold": 1},
+            )
+        net.update({key: net[key] or size for key, size in sizes.items()})

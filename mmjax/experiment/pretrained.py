@@ -1,0 +1,144 @@
+"""Flows that are already trained: other people's, the user's own, and those of finished runs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from mmjax.data.classes import ClassList
+from mmjax.data.units import Units
+from mmjax.errors import UserError, explaining
+from mmjax.experiment.config.loading import complete
+from mmjax.experiment.correctors import class_count
+from mmjax.experiment.networks import build_net
+from mmjax.experiment.workdir import CONFIG, IMPORTED, RESULTS, finished_results, stage_inputs
+from mmjax.fields import Field, field_arguments
+from mmjax.pretrained.diffusers import read_diffusers
+from mmjax.pretrained.network import NetworkFlow
+from mmjax.pretrained.torchcfm import RELEASED, read_torchcfm
+from mmjax.pretrained.user import FUNCTION_NAME, UserFlow, same_outputs
+from mmjax.storage.paths import as_path
+from mmjax.training.loop import trained_weights
+
+
+class LoadedFlow(NamedTuple):
+    """A flow, and the units, config and names of its run if it comes from one."""
+
+    flow: NetworkFlow | UserFlow
+    units: Units | None = None
+    config: ConfigDict | None = None
+    columns: Sequence[str] = ()
+    class_names: Sequence[str] = ()
+
+
+def load_flow(
+    source: str | Path,
+    *,
+    ema: bool = True,
+    heads: int = 0,
+    head_channels: int = 0,
+    mixed_precision: bool = False,
+) -> Field:
+    """Returns a trained model as `velocity(t, x)`, from noise at t = 0 to NHWC images in [-1, 1].
+
+    A class-conditional one is `velocity(t, x, classes)`.
+
+    Args:
+        source: A torchcfm checkpoint, or the name of a released one; a diffusers model's folder
+            or hub name; a workdir that holds its flow; or `module:function`.
+        ema: For torchcfm: use the averaged weights.
+        heads: For torchcfm: `num_heads`, which the tensors don't show.
+        head_channels: For torchcfm: `num_head_channels`. One of the two is needed, except for
+            its released checkpoints.
+        mixed_precision: Runs a UNet in bfloat16, on TPUs and on NVIDIA GPUs from Ampere on.
+    """
+    frozen = find_flow(str(source), ema=ema, heads=heads, head_channels=head_channels)
+    return frozen.flow.velocity(mixed_precision)
+
+
+def find_flow(
+    name: str, given: Field | str | None = None, *, ema: bool, heads: int, head_channels: int
+) -> LoadedFlow:
+    """Opens the flow called `name`. `given` is the user's own flow, where `name` stands for one."""
+    path = as_path(name)
+    with explaining(f"Cannot load the flow {name}"):
+        is_checkpoint = path.is_file() or name in RELEASED
+        if not is_checkpoint and (not ema or heads or head_channels):
+            raise UserError("it is not a file, and ema and heads are for a torchcfm checkpoint.")
+        if names_function(name):
+            flow = UserFlow.load(name) if given is None else UserFlow.given(given)
+            return LoadedFlow(replace(flow, kind=name))
+        has_run = (path / CONFIG).exists() or (path / RESULTS).exists()
+        if has_run and (path / "format.json").exists():
+            return flow_of_run(path, finished_results(path), given)
+        if given is not None:
+            raise needless_flow(name)
+        if is_checkpoint:
+            return LoadedFlow(
+                read_torchcfm(name, ema=ema, heads=heads, head_channels=head_channels)
+            )
+        return LoadedFlow(read_diffusers(name))
+
+
+def names_function(name: str) -> bool:
+    """Whether a flow called `name` is code to import, not a file to read."""
+    return bool(FUNCTION_NAME.fullmatch(name)) and not as_path(name).exists()
+
+
+def missing_flow(name: str) -> UserError:
+    return UserError(
+        f"The run's flow is a function, which it calls {name!r:.100}, and a workdir never chooses "
+        "code to run. Pass your own again: --flow=module:function to a command, flow= to its "
+        "Python function, or mmjax.load(workdir, velocity)."
+    )
+
+
+def needless_flow(holder: str | Path) -> UserError:
+    return UserError(f"{holder} has a flow of its own, so it takes no --flow or velocity.")
+
+
+def flow_of_run(
+    workdir: Path,
+    results: dict[str, Any],
+    given: Field | str | None = None,
+    check_flow: bool = True,
+) -> LoadedFlow:
+    """Opens a finished run's flow. One that is a function must be `given` by the user again."""
+    config, units = complete(results["config"]), Units.from_record(results["units"])
+    if config.method == "swf":
+        raise UserError("it holds a sliced flow, which has no velocity. Open it with mmjax.load.")
+    folder = workdir / "stages" / results["networks"]["flow"]
+    classes = stored_classes(results)
+    names = classes.names(results.get("label_names", ())) if classes else ()
+    of_run = units, config, results.get("columns", ()), names
+    inputs = stage_inputs(folder) if config.flow.pretrained else {}
+    if "function" in inputs:
+        if given is None:
+            raise missing_flow(inputs["function"])
+        flow, cond = UserFlow.given(given), fingerprint_classes(config, classes)
+        if check_flow and not same_outputs(flow.probe(units.shape, cond), inputs["probe"]):
+            raise UserError(
+                f"The flow from {flow.kind} no longer gives the outputs that {workdir} was fitted "
+                "to, or is another one. Restore it, or run again."
+            )
+        return LoadedFlow(replace(flow, kind=inputs["function"]), *of_run)
+    if given is not None:
+        raise needless_flow(workdir)
+    if config.flow.pretrained:
+        return LoadedFlow(NetworkFlow.load(folder / IMPORTED), *of_run)
+    net = build_net(config.flow, class_count(config, "flow", classes))
+    weights = trained_weights(net, field_arguments(units.shape), folder)
+    return LoadedFlow(NetworkFlow(results["rows"][0]["flow"], net, weights, units.shape), *of_run)
+
+
+def stored_classes(results: dict[str, Any]) -> ClassList | None:
+    return ClassList(**results["classes"]) if "classes" in results else None
+
+
+def fingerprint_classes(config: ConfigDict, classes: ClassList | None) -> np.ndarray | None:
+    """Returns the classes that a user's own flow is given when it is checked."""
+    count = class_count(config, "flow", classes)
+    return np.arange(count, dtype=np.int32) if count else None

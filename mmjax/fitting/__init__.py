@@ -1,1 +1,0 @@
-"""Long work with progress and resume: training, marginals in bulk and tuning."""

@@ -1,0 +1,100 @@
+"""A velocity together with what can't be read from it: its cost, and the space that it works in."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import PyTree
+
+from mmjax.errors import UserError
+from mmjax.fields import Batch, Field, Time, hashable
+
+# Part of the key of every jit cache.
+_TRACING_FOR = jax.make_user_context()
+
+
+def _identity(x: Any) -> Any:
+    return x
+
+
+_UNCHANGED = jax.tree_util.Partial(_identity)
+
+
+class Flow(eqx.Module):
+    """A velocity that declares its cost, or that works on latents. It serves as any velocity does.
+
+    Attributes:
+        velocity: `velocity(t, x)` or `velocity(t, x, cond)`, from noise at t = 0 to data at t = 1.
+        nfe: The network evaluations in one call of the velocity.
+        flops: The FLOPs of one network evaluation for one sample. By default they are counted in
+            the traced program, which can't see inside a callback.
+        encode: Maps a batch of examples to the states `x` that the velocity takes.
+        decode: Maps a batch of states to examples. Samplers return decoded samples.
+
+    Example:
+        >>> flow = mmjax.Flow(velocity, flops=1e9, encode=jnp.log, decode=jnp.exp)
+        >>> bool((mmjax.sample(flow, x0, steps=4) > 0).all())
+        True
+    """
+
+    velocity: Field
+    _: KW_ONLY
+    nfe: int = eqx.field(default=1, static=True)
+    flops: float | None = eqx.field(default=None, static=True)
+    encode: Callable[[Any], Any] = _UNCHANGED
+    decode: Callable[[Any], Any] = _UNCHANGED
+
+    def __check_init__(self) -> None:
+        if not callable(self.velocity):
+            raise UserError(f"A flow is a function velocity(t, x), not {self.velocity!r:.80}.")
+        if not (isinstance(self.nfe, int) and self.nfe >= 1):
+            raise UserError(f"A flow's nfe must be a whole number from 1 up, not {self.nfe!r}.")
+        if self.flops is not None and not 0 < self.flops < math.inf:
+            raise UserError(f"A flow's flops must be above 0, not {self.flops!r}.")
+        if _changes(self.encode) != _changes(self.decode):
+            raise UserError("Give a flow both encode= and decode=, or neither.")
+
+    def __call__(self, t: Time, x: Batch, *cond: PyTree) -> Batch:
+        return self.velocity(t, x, *cond)
+
+    @property
+    def has_latents(self) -> bool:
+        return _changes(self.decode)
+
+    def wrapped(self, wrap: Callable[[Field], Field]) -> "Flow":
+        """Returns the flow whose velocity is `wrap(velocity)`, with all that this one declares."""
+        return replace(self, velocity=wrap(hashable(self.velocity)))
+
+
+def _changes(function: Callable[[Any], Any]) -> bool:
+    return getattr(function, "func", None) is not _identity
+
+
+def as_flow(velocity: Field) -> Flow:
+    return velocity if isinstance(velocity, Flow) else Flow(velocity)
+
+
+def retraced(velocity: Field) -> Flow:
+    """Returns the flow with the values that it closes over now, where jit would keep the first."""
+    return as_flow(velocity).wrapped(
+        lambda field: _Retraced(field.field if isinstance(field, _Retraced) else field, object())
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _Retraced:
+    """A field that shares no compiled program with its earlier uses, nor does any jit inside it."""
+
+    field: Field
+    token: object = eqx.field(static=True)
+
+    def __call__(self, t: Time, x: Batch, *cond: PyTree) -> Batch:
+        # Outside jit the field is called as the user would call it, with nothing to compile anew.
+        if not isinstance(x, jax.core.Tracer):
+            return self.field(t, x, *cond)
+        with _TRACING_FOR(self.token):
+            return self.field(t, x, *cond)

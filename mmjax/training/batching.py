@@ -1,0 +1,67 @@
+"""More samples than fit on the devices at once."""
+
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+
+import jax
+import numpy as np
+from jaxtyping import Float, PyTree
+
+from mmjax.data.dataset import Examples
+from mmjax.data.units import Units
+from mmjax.devices import padded_rows, round_up_to_devices, split_over
+from mmjax.errors import UserError
+from mmjax.fields import Batch
+from mmjax.processes import from_all
+from mmjax.training.progress import progress_bar
+
+
+class DivergenceError(UserError):
+    """A solve left the finite numbers."""
+
+
+def map_batches(
+    function: Callable[..., PyTree], *arrays: PyTree, batch_size: int
+) -> Iterator[PyTree[np.ndarray]]:
+    """Applies `function` to even batches of the arrays' rows, each split over all devices.
+
+    Every process gets all results. A short batch is padded, so that one compiled shape serves all.
+    """
+    arrays, size = jax.tree.map(np.asarray, arrays), round_up_to_devices(batch_size)
+    count, own = len(jax.tree.leaves(arrays)[0]), size // jax.process_count()
+    for start in range(0, count, size):
+        first = start + jax.process_index() * own
+        share = padded_rows(arrays, first, first + own)
+        result = from_all(function(*jax.device_put(share, split_over(jax.local_devices()))))
+        yield jax.tree.map(finite, jax.tree.map(itemgetter(slice(count - start)), result))
+
+
+def finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise DivergenceError(
+            "A solve reached NaN or infinite values. Use more steps or smaller corrections, "
+            "or train the flow with a lower learning rate."
+        )
+    return values
+
+
+def even_batch_size(count: int, limit: int) -> int:
+    """Returns the batch size within `limit` that covers `count` rows with the least padding."""
+    return -(-count // -(-count // limit))
+
+
+def sample_batches(
+    draw: Callable[[jax.Array], Batch], count: int, batch_size: int
+) -> Iterator[Float[np.ndarray, "batch *shape"]]:
+    """Yields `count` samples batch by batch. `draw` takes the samples' numbers to the samples."""
+    return map_batches(draw, np.arange(count), batch_size=even_batch_size(count, batch_size))
+
+
+def draw_examples(
+    draw: Callable[[jax.Array], Batch], units: Units, count: int, batch_size: int, name: str
+) -> Iterator[Examples]:
+    """Yields those samples in the data's own units, and shows progress."""
+    with progress_bar(name, "samples", count) as bar:
+        for batch in sample_batches(draw, count, batch_size):
+            bar.update(len(batch))
+            yield units.decode(batch)

@@ -1,0 +1,126 @@
+"""The one training loop: given a trainer and batches, it returns EMA weights."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import TypeAlias
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jaxtyping import PyTree
+from threadpoolctl import threadpool_limits
+
+from mmjax.devices import on_each, on_own_devices
+from mmjax.errors import UserError
+from mmjax.fields import Arguments
+from mmjax.processes import several
+from mmjax.storage.checkpoints import open_checkpoints
+from mmjax.training.interruption import holding_signals
+from mmjax.training.log import TrainingLog
+from mmjax.training.progress import progress_bar
+from mmjax.training.step import Metrics, State, Trainer
+
+# `batches(start, stop)` returns those examples of an endless stream, always the same ones.
+Batches: TypeAlias = Callable[[int, int], tuple[PyTree, ...]]
+
+_LOG_EVERY = 50
+# Asking other processes whether to stop empties the devices' queue.
+_ASK_EVERY = 8
+_LOADERS = min(max((os.cpu_count() or 1) // 2, 1), 8)
+
+
+def train(
+    trainer: Trainer,
+    batches: Batches,
+    *,
+    directory: Path,
+    name: str,
+    preview: Callable[[PyTree], np.ndarray] | None = None,
+) -> PyTree:
+    """Returns the EMA weights. It resumes from `directory`, and saves there if it is signalled.
+
+    Each step depends only on the seed and its number, so a resumed run equals an unbroken one.
+    `preview(ema)` makes a picture for TensorBoard at each regular checkpoint.
+    """
+    train_config = trainer.train_config
+    with holding_signals() as stopping, open_checkpoints(directory / "checkpoints") as checkpoints:
+        done = saved = checkpoints.step
+        if done == train_config.train_steps:
+            return trained_weights(trainer.network, trainer.example, directory)
+        if done:
+            like = trainer.abstract_state()._asdict()
+            start = State(**checkpoints.restore(like, on_each(jax.devices())))
+        else:
+            start = trainer.initial_state()
+        with (
+            TrainingLog(directory, done) as log,
+            progress_bar(name, "steps", train_config.train_steps, done) as bar,
+            closing(take_steps(trainer, start, batches, done)) as steps,
+        ):
+            for step, state, metrics in steps:
+                log.add(metrics)
+                bar.update()
+                due = step % train_config.checkpoint_every == 0 or step == train_config.train_steps
+                stop = (due or not several() or step % _ASK_EVERY == 0) and stopping()
+                if due or stop or step % _LOG_EVERY == 0:
+                    means = log.take_means()
+                    if not np.isfinite(list(means.values())).all():
+                        raise _diverged(name, step, saved, directory)
+                    log.scalars(step, means)
+                    bar.set_postfix(loss=means["loss"], refresh=False)
+                if due or stop:
+                    picture = preview(on_own_devices(state.ema)) if preview and not stop else None
+                    log.save(step, picture)
+                    checkpoints.save(saved := step, state._asdict())
+                if stop:
+                    break
+    return on_own_devices(state.ema)
+
+
+def take_steps(
+    trainer: Trainer, state: State, batches: Batches, done: int = 0
+) -> Generator[tuple[int, State, Metrics], None, None]:
+    """Yields each step after number `done`, while other threads make the next batches."""
+    size, last = trainer.train_config.batch_size, trainer.train_config.train_steps
+
+    def load(step: int) -> list[PyTree]:
+        return trainer.parts(batches((step - 1) * size, step * size))
+
+    # NumPy's idle threads would spin on the cores that a step runs on.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(_LOADERS, "batches") as loaders:
+        ahead, earlier = _LOADERS + 1, None
+        coming = deque(loaders.submit(load, n) for n in range(done + 1, last + 1)[:ahead])
+        for step in range(done + 1, last + 1):
+            state, metrics = trainer.step(state, step, coming.popleft().result())
+            if step + ahead <= last:
+                coming.append(loaders.submit(load, step + ahead))
+            # Only one step waits in the devices' queue, so that a signal is answered soon.
+            jax.block_until_ready(earlier)
+            earlier = metrics["loss"]
+            yield step, state, metrics
+
+
+def steps_done(directory: Path) -> int:
+    if not (directory / "checkpoints").exists():
+        return 0
+    with open_checkpoints(directory / "checkpoints") as checkpoints:
+        return checkpoints.step
+
+
+def trained_weights(network: nn.Module, example: Arguments, directory: Path) -> PyTree:
+    """Returns the EMA weights of the newest checkpoint that `train` left in `directory`."""
+    like = jax.eval_shape(network.init, jax.random.key(0), *example)
+    with open_checkpoints(directory / "checkpoints", read_only=True) as checkpoints:
+        return on_own_devices(checkpoints.restore({"ema": like}, on_each(jax.devices()))["ema"])
+
+
+def _diverged(name: str, step: int, saved: int, directory: Path) -> UserError:
+    kept = f"The last good checkpoint, of step {saved}, is kept in {directory}." if saved else ""
+    return UserError(
+        f"The {name} loss or its gradient was not finite by step {step}, so training stopped. "
+        f"Lower {name}.learning_rate, or check the scale of the data. {kept}".strip()
+    )

@@ -1,0 +1,151 @@
+"""One step of training, on any devices and in any number of parts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
+
+from mmjax.devices import on_each, padded_rows, round_up_to_devices, spread
+from mmjax.fields import Arguments, Scalar
+from mmjax.nets.precision import apply_in_bfloat16, has_bfloat16
+from mmjax.training.batching import even_batch_size
+
+# `loss(network, key, *batch)` returns named terms, whose sum is minimised. It is given one example
+# at a time, as a batch of one.
+Loss: TypeAlias = Callable[..., dict[str, Scalar]]
+Metrics: TypeAlias = dict[str, Scalar]
+# The gradient and the loss's terms, summed over the parts of a batch so far.
+Sums: TypeAlias = tuple[PyTree, Metrics]
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """How to train. `batch_size` is global: it is split over the devices."""
+
+    train_steps: int
+    batch_size: int
+    learning_rate: float
+    warmup_steps: int = 0
+    linear_decay: bool = False
+    clip_norm: float = 1.0
+    ema_decay: float = 0.999
+    checkpoint_every: int = 1000
+
+    def optimizer(self) -> optax.GradientTransformation:
+        def rate(step: Int[Array, ""]) -> Scalar:
+            rising = (step + 1) / max(self.warmup_steps, 1)
+            falling = (self.train_steps - step) / max(self.train_steps - self.warmup_steps, 1)
+            return self.learning_rate * jnp.minimum(
+                rising, falling if self.linear_decay else 1
+            ).clip(max=1)
+
+        return optax.chain(optax.clip_by_global_norm(self.clip_norm), optax.adam(rate))
+
+
+class State(NamedTuple):
+    weights: PyTree
+    ema: PyTree
+    optimizer: optax.OptState
+
+
+@dataclass(frozen=True, eq=False)
+class Trainer:
+    """Trains a network that takes arguments like `example`.
+
+    An example's noise and dropout depend on the seed, the step and its place in the batch. So the
+    devices and `microbatch`, the most examples that one holds at a time, change only rounding.
+    """
+
+    network: nn.Module
+    example: Arguments
+    loss: Loss
+    train_config: TrainConfig
+    seed: int
+    microbatch: int = 0
+    mixed_precision: bool = False
+
+    def abstract_state(self) -> State:
+        return jax.eval_shape(self._initial_state)
+
+    def initial_state(self) -> State:
+        # Run once, so optimising it would take longer than it saves.
+        quickly = {"xla_backend_optimization_level": 0}
+        everywhere = on_each(jax.devices())
+        return jax.jit(self._initial_state, out_shardings=everywhere, compiler_options=quickly)()
+
+    def parts(self, batch: PyTree) -> list[PyTree]:
+        """Cuts a batch into equal parts, each split over the devices."""
+        size = self.part_size
+        starts = range(0, self.train_config.batch_size, size)
+        return [spread(padded_rows(batch, start, start + size)) for start in starts]
+
+    @property
+    def part_size(self) -> int:
+        size = self.train_config.batch_size
+        return round_up_to_devices(
+            even_batch_size(size, self.microbatch * jax.device_count() or size)
+        )
+
+    def step(self, state: State, step: int, parts: list[PyTree]) -> tuple[State, Metrics]:
+        """Takes step number `step`, from 1. It uses up `state`."""
+        return self.update(state, step, self.gradient(state.weights, step, parts))
+
+    def gradient(self, weights: PyTree, step: int, parts: list[PyTree]) -> Sums:
+        # A loop on the host: on a CPU, a convolution's gradient is many times slower in a scan.
+        sums = self.add_gradient(None, weights, step, 0, parts[0])
+        for number, part in enumerate(parts[1:], 1):
+            sums = self.add_gradient(sums, weights, step, number * self.part_size, part)
+        return sums
+
+    @partial(jax.jit, static_argnums=0, donate_argnums=1)
+    def add_gradient(
+        self,
+        sums: Sums | None,
+        weights: PyTree,
+        step: Int[ArrayLike, ""],
+        start: Int[ArrayLike, ""],
+        part: PyTree,
+    ) -> Sums:
+        rows, size = start + jnp.arange(self.part_size), self.train_config.batch_size
+        key = jax.random.fold_in(self._keys[1], step)
+        mixed = self.mixed_precision and has_bfloat16()
+        apply = partial(apply_in_bfloat16, self.network) if mixed else self.network.apply
+
+        def of_example(weights: PyTree, row: ArrayLike, example: PyTree) -> Metrics:
+            loss_key, dropout_key = jax.random.split(jax.random.fold_in(key, row))
+            network = partial(apply, weights, rngs={"dropout": dropout_key})
+            return self.loss(network, loss_key, *jax.tree.map(lambda a: a[None], example))
+
+        def objective(weights: PyTree) -> tuple[Scalar, Metrics]:
+            each = jax.vmap(partial(of_example, weights))(rows, part)
+            terms = {name: jnp.sum(term, where=rows < size) / size for name, term in each.items()}
+            return optax.tree.sum(terms), terms
+
+        found = jax.grad(objective, has_aux=True)(weights)
+        found = jax.lax.with_sharding_constraint(found, on_each(jax.devices()))
+        return found if sums is None else optax.tree.add(sums, found)
+
+    @partial(jax.jit, static_argnums=0, donate_argnums=1)
+    def update(self, state: State, step: Int[ArrayLike, ""], sums: Sums) -> tuple[State, Metrics]:
+        gradient, terms = sums
+        updates, optimizer = self.train_config.optimizer().update(gradient, state.optimizer)
+        weights = optax.apply_updates(state.weights, updates)
+        # The decay warms up, or a short run's average would still be mostly the initial weights.
+        decay = jnp.minimum(self.train_config.ema_decay, step / (step + 9))
+        ema = optax.incremental_update(weights, state.ema, 1 - decay)
+        totals = {"loss": optax.tree.sum(terms), "gradient_norm": optax.tree.norm(gradient)}
+        return State(weights, ema, optimizer), terms | totals
+
+    @property
+    def _keys(self) -> PRNGKeyArray:
+        return jax.random.split(jax.random.key(self.seed))
+
+    def _initial_state(self) -> State:
+        weights = self.network.init(self._keys[0], *self.example)
+        return State(weights, weights, self.train_config.optimizer().init(weights))
