@@ -91,7 +91,7 @@ class PlanSamples:
 
     def _move(self, x: States, corrector: str, step: int) -> States:
         unit = self._corrected((Entry(corrector, step, 1.0),))
-        return self._map(partial(unit.corrected, step=step), x) - x
+        return self._map(partial(unit.correct_at, step=step), x) - x
 
     def _solve_to(self, plan: Plan, step: int) -> States:
         if step == 0:
