@@ -41,8 +41,8 @@ def measure(problem: Problem, examples: int, seed: int) -> Result:
     grids += [(name, np.linspace(0, 1, steps + 1)) for name, steps in USUAL.items()]
     samplers = (mmjax.Sampler(velocity, problem.shape, grid, name) for name, grid in grids)
     plain = [problem.c2st(sampler, SCORED) for sampler in samplers]
-    improved = problem.c2st(found, SCORED) if found.plan else plain[0]
-    return Result(plain[0], min(plain), improved, bool(found.plan))
+    improved = problem.c2st(found, SCORED) if found.corrections else plain[0]
+    return Result(plain[0], min(plain), improved, bool(found.corrections))
 
 
 def summary(results: list[Result]) -> dict[str, float]:

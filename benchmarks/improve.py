@@ -28,7 +28,8 @@ from mmjax.experiment.features import load_features
 from mmjax.experiment.reference import ReferenceSet
 from mmjax.experiment.report.pictures import mosaic
 from mmjax.experiment.workdir import finished_results, stored_config
-from mmjax.solvers import SOLVERS
+from mmjax.search.baselines import most_steps
+from mmjax.solvers import FIXED_STEP, solver_names
 from mmjax.solvers.grids import fit_grid
 from mmjax.storage.samples import to_picture
 from mmjax.training.batching import sample_batches
@@ -46,7 +47,7 @@ class Bench:
         self.velocity = mmjax.load_flow(workdir)
         self.data = self.units.encode(self.splits.train[:])
         features = load_features("classifier", "", self.splits.train, self.units)
-        self.judge = ReferenceSet(self.splits.test, features)
+        self.reference = ReferenceSet(self.splits.test, features)
         self.neighbours = NearestNeighbors(n_neighbors=1).fit(rows(self.data))
         self.folder = workdir / "benchmark" / finished_results(workdir)["networks"]["flow"]
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -64,7 +65,7 @@ class Bench:
         distance to the nearest training image."""
         images, size = self.units.decode(x), min(len(x), len(self.data))
         parts = (images[n : n + size] for n in range(0, len(x) - size + 1, size))
-        found = [self.judge.metrics(Subset.whole(Dataset(part))) for part in parts]
+        found = [self.reference.metrics(Subset.whole(Dataset(part))) for part in parts]
         means = [np.mean([each[key] for each in found]) for key in ("fd", "precision", "recall")]
         return [*means, self.nearness(images)]
 
@@ -72,14 +73,14 @@ class Bench:
         return np.median(self.neighbours.kneighbors(rows(self.units.encode(images[:1_000])))[0])
 
     def best_plain(self, cost: int) -> tuple[str, mmjax.Sampler]:
-        """Picks by the test data, on other noise than is reported, which favours the rival."""
+        """Picks by the test data, on other noise than is reported, which favours the baseline."""
         samplers = {
             f"midpoint x {steps}": self.plain("midpoint", np.linspace(0, 1, steps + 1))
             for steps in (cost // 4, cost // 2)
         }
         fine = draw(self.plain("midpoint", np.linspace(0, 1, 65)), 99, 32)
-        for solver, method in SOLVERS.items():
-            steps = cost // method.nfe_per_step
+        for solver in solver_names([FIXED_STEP]):
+            steps = most_steps(solver, cost, 1)
             grid = fit_grid(
                 lambda g, s=solver: np.ravel(draw(self.plain(s, g), 99, 32) - fine), steps
             )
@@ -152,10 +153,10 @@ def main() -> None:
         found = mmjax.improve(bench.velocity, bench.data, key=key, **options)
         print(f"Seed {seed}: {time.process_time() - started:.0f} CPU-seconds. {found.findings}")
         euler = bench.plain("euler", np.linspace(0, 1, flags.budget + 1))
-        print(f"  {found.solver} x {found.steps}, {found.plan}, cost {found.cost:.2f}")
+        print(f"  {found.solver} x {found.steps}, {found.spec.corrections}, cost {found.cost:.2f}")
         print(f"  {seconds(found) / seconds(euler):.2f} times as long as euler x {flags.budget}")
-        rival = bench.plain(found.findings.solver, found.findings.grid)
-        samples["its own best plain"].append(draw(rival, seed, SAMPLES))
+        baseline = bench.plain(found.findings.solver, found.findings.grid)
+        samples["its own best plain"].append(draw(baseline, seed, SAMPLES))
         samples["improve"].append(draw(found, seed, SAMPLES))
 
     order = np.random.RandomState(0).permutation(len(bench.data))

@@ -16,8 +16,8 @@ from tabulate import tabulate
 import mmjax
 from mmjax.correctors.score import score_loss
 from mmjax.devices import on_each, split_over
-from mmjax.experiment.networks import build_net, build_trainer, flow_loss
-from mmjax.nets import convolution
+from mmjax.experiment.networks import build_trainer, flow_loss
+from mmjax.nets import build_network, convolution
 from mmjax.sampling.cost import count_flops
 from mmjax.training.step import Trainer
 
@@ -81,7 +81,7 @@ def main() -> None:
             section = config[network]
             section.microbatch = flags.microbatch or section.microbatch
             section.net.remat = section.net.remat if flags.remat is None else flags.remat
-            trainer = build_trainer(section, build_net(section), image.shape, loss, seed=0)
+            trainer = build_trainer(section, build_network(section.net), image.shape, loss, seed=0)
             table.append([name, network, *estimate(trainer, example)])
     headers = ["Config", "Network", "Weights (M)", "At once", "GB a device", "Training hours"]
     print(tabulate(table, headers, "github", floatfmt=".1f"))

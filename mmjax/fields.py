@@ -20,6 +20,8 @@ Scalar: TypeAlias = Float[Array, ""]
 
 # `(t, x)` or `(t, x, cond)` to an array of x's shape: a velocity, or a corrector's displacement.
 Field: TypeAlias = Callable[..., Batch]
+# Nested dicts whose values are arrays or JSON values, as a file holds them.
+Params: TypeAlias = dict[str, Any]
 Arguments: TypeAlias = tuple[ArrayLike, ...]
 
 # Each example's class, from 0. A conditional flow of ours reads NO_CLASS as "any".

@@ -17,6 +17,7 @@ from timing import Row, Timing, peak_gigabytes, timed
 from torchcfm.models.unet.unet import UNetModelWrapper
 
 import mmjax
+from mmjax.data.dataset import Dataset, Subset
 from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
@@ -41,7 +42,9 @@ def rows(scratch: Path) -> Iterator[Row]:
         return their_solve(model, to_torch(x), solver, steps)[0].transpose(0, 2, 3, 1)
 
     def fd(samples: np.ndarray, split: object = validation) -> float:
-        return ReferenceSet(split, features).score("fd", [units.decode(samples)], COUNT)
+        return ReferenceSet(split, features).metrics(Subset.whole(Dataset(units.decode(samples))))[
+            "fd"
+        ]
 
     goal = 1.02 * fd(theirs("dopri5", 1, tuning))
     counts = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)

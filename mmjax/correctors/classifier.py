@@ -4,15 +4,22 @@ c(t, x) is the probability that x comes from the backward marginal and not the f
 displacement is the gradient of log c with respect to x.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mmjax.fields import Batch, BatchTimes, Classes, Scalar, Time, per_example
+from mmjax.correctors.network import NetworkCorrector, length
+from mmjax.errors import UserError
+from mmjax.fields import Batch, BatchTimes, Classes, Field, Scalar, Time, per_example
+from mmjax.flows.flow import Flow
+from mmjax.nets import build_network
+from mmjax.nets.classifier import Classifier
 
 PerExample: TypeAlias = Float[Array, " batch"]
 Logits: TypeAlias = Callable[..., PerExample]
@@ -64,9 +71,9 @@ def robust_loss(
     those of the backward samples' true label.
 
     `input_noise` blurs both marginals alike. On a small data set, the classifier would otherwise
-    learn the examples by heart, and its gradient would say nothing about the rest. `clip_final`
-    clips forward samples at t = 1 to [-1, 1], as saving them will, so that it doesn't spend
-    itself on overshoots that nobody sees.
+    memorise the examples, and its gradient would say nothing about the rest. `clip_final`
+    clips forward samples at t = 1 to [-1, 1], as saving them will, so that the classifier doesn't
+    rely on overshoots that users never see.
     """
     if clip_final:
         forward = jnp.where(per_example(t, forward) == 1, forward.clip(-1, 1), forward)
@@ -121,3 +128,41 @@ def classifier_displacement(logits: Logits, t: Time, x: Batch, *cond: Classes) -
 
 def _rms(x: Batch, floor: float = 1e-12) -> Float[Array, "batch *ones"]:
     return jnp.sqrt(jnp.mean(x**2, axis=range(1, x.ndim), keepdims=True) + floor**2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierCorrector(NetworkCorrector):
+    """The settings are those of `robust_loss`. Default lengths follow the marginals' spread."""
+
+    sigma: float | None = None
+    pgd_radius: float | None = None
+    pgd_steps: int = 1
+    input_noise: float | None = None
+    clip_final: bool = False
+    without: Sequence[str] = ()
+
+    def network(self, trunk: Mapping[str, Any], classes: int) -> nn.Module:
+        return Classifier(build_network(trunk, classes))
+
+    def loss(self, scale: ArrayLike, network: Field, *arguments: Any) -> dict[str, Scalar]:
+        return classifier_loss(network, *arguments, **self.loss_settings(scale))
+
+    def displacement(self, scale: ArrayLike, network: Field, *arguments: Any) -> Batch:
+        return classifier_displacement(network, *arguments)
+
+    def nfe(self, flow: Flow) -> int:
+        return 2
+
+    def loss_settings(self, scale: ArrayLike, input_noise: float = 0.05) -> dict[str, Any]:
+        return {
+            "sigma": length(self.sigma, 0.05, scale),
+            "pgd_radius": length(self.pgd_radius, 0.01, scale),
+            "input_noise": length(self.input_noise, input_noise, scale),
+            "pgd_steps": self.pgd_steps,
+            "clip_final": self.clip_final,
+            "without": self.without,
+        }
+
+    def __post_init__(self) -> None:
+        if self.clip_final and self.standardise:
+            raise UserError("clip_final clips to [-1, 1], so it needs standardise=False.")

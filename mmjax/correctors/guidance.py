@@ -4,17 +4,26 @@ Its network has a logit for each class of backward samples, against 0 for a forw
 displacement is the gradient of the asked class's log-probability.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mmjax.correctors.classifier import PerExample, classifier_displacement, robust_loss
-from mmjax.fields import Batch, BatchTimes, Classes, Scalar, Time
+from mmjax.correctors.classifier import (
+    ClassifierCorrector,
+    PerExample,
+    classifier_displacement,
+    robust_loss,
+)
+from mmjax.fields import Batch, BatchTimes, Classes, Field, Scalar, Time
+from mmjax.nets import build_network
+from mmjax.nets.classifier import Classifier
 
 ClassLogits: TypeAlias = Callable[[Time | BatchTimes, Batch], Float[Array, "batch classes"]]
 
@@ -50,3 +59,20 @@ def _log_odds(logits: ClassLogits, t: Time | BatchTimes, x: Batch, classes: Clas
 
 def _padded(logits: Float[Array, "batch classes"]) -> Float[Array, "batch classes+1"]:
     return jnp.pad(logits, [(0, 0), (1, 0)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassGuidance(ClassifierCorrector):
+    """More input noise is the default, so that the gradient reaches deep into other classes."""
+
+    adds_classes: ClassVar[bool] = True
+
+    def network(self, trunk: Mapping[str, Any], classes: int) -> nn.Module:
+        return Classifier(build_network(trunk), outputs=classes)
+
+    def loss(self, scale: ArrayLike, network: Field, *arguments: Any) -> dict[str, Scalar]:
+        *others, _forward_classes = arguments
+        return guidance_loss(network, *others, **self.loss_settings(scale, input_noise=0.6))
+
+    def displacement(self, scale: ArrayLike, network: Field, *arguments: Any) -> Batch:
+        return guidance_displacement(network, *arguments)

@@ -15,7 +15,6 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, PyTree
 
 from mmjax.correctors.affine import Affine, fit_affine
-from mmjax.correctors.sliced import fit_transport, replay
 from mmjax.fields import Batch, Field, Time
 from mmjax.metrics.components import leading_axes
 from mmjax.metrics.scaling import Scaling, fit_scaling
@@ -23,14 +22,13 @@ from mmjax.sliced.conditions import Conditions, Encoded, fit_conditions
 from mmjax.sliced.means import Centre, balanced, fit_centre, fit_shifts
 from mmjax.sliced.modes import Modes, fit_modes, fit_transfers, has_rare_mode, transfer
 from mmjax.sliced.pyramid import Stage
-from mmjax.sliced.stage import FittedStage, Points, blank_stage
+from mmjax.sliced.stage import FittedStage, Points, blank_stage, fit_stage
 from mmjax.sliced.transport import MapOptions, Maps, fit_maps
 
 Flat = Float[Array, "batch size"]
 Table = Float[Array | np.ndarray, "groups size"]
 Side = tuple[Float[np.ndarray, "count *shape"], PyTree]
 
-_KNOTS = 16
 _ROUNDS = 2
 # In standard errors. More leaves real differences, and less fits the noise of small tables.
 _TOLERANCE = 1.0
@@ -49,7 +47,7 @@ class Transport(NamedTuple):
         mode_shifts: Moves each mode by the error of its mean.
         transfers: For each class, the fraction of each mode's samples that goes to each mode.
         first_marginals: A 1-D map for each coordinate.
-        legs: The sliced flow.
+        stages: The sliced flow.
         affine: Matches the leading moments, which the sliced flow's last steps leave noisy.
         last_marginals: A 1-D map for each coordinate, which restores edges and flat regions.
         bounds: Each coordinate's range in the data. No sample is moved further outside it.
@@ -64,7 +62,7 @@ class Transport(NamedTuple):
     mode_shifts: Table | None = None
     transfers: Float[Array | np.ndarray, "classes modes modes"] | None = None
     first_marginals: Maps | None = None
-    legs: Sequence[FittedStage] = ()
+    stages: Sequence[FittedStage] = ()
     affine: Affine | None = None
     last_marginals: Maps | None = None
     bounds: Float[Array | np.ndarray, "2 size"] | None = None
@@ -84,7 +82,10 @@ class _Standardised(NamedTuple):
 def _displacement(transport: Transport, t: Time, x: Batch, cond: PyTree | None = None) -> Batch:
     state = _standardise(transport, x, cond)
     state = state._replace(z=_match(transport.first_marginals, state.z))
-    z = replay(transport.legs, _points(transport, state, x.shape)).reshape(len(x), -1)
+    points = _points(transport, state, x.shape)
+    for stage in transport.stages:
+        points = stage(points)
+    z = points.x.reshape(len(x), -1)
     z = _match(transport.last_marginals, transport.affine(z) if transport.affine else z)
     scaling, rows = _scaling(transport, state.modes), x.reshape(len(x), -1)
     moved = state.centre + (scaling.decode(z) if scaling else z)
@@ -157,9 +158,10 @@ def fit(
     stages: Sequence[Stage],
     *,
     axes: int,
+    knots: int,
     spatial: bool,
     repeats: float,
-    seed: int,
+    seed: Sequence[int],
     on_step: Callable[[int], object] = lambda directions: None,
 ) -> Transport:
     """Fits the other parts, each to the samples as the parts before it leave them.
@@ -169,7 +171,7 @@ def fit(
     transport, target = described, _standardise(described, *data)
     # In images, many differences that are each within their error add up to a visible one.
     tolerance = 0.0 if spatial else _TOLERANCE * np.sqrt(repeats)
-    options = MapOptions(_KNOTS, not spatial or has_rare_mode(data[0]), tolerance)
+    options = MapOptions(knots, not spatial or has_rare_mode(data[0]), tolerance)
     if described.centre and described.conditions.scaling:
         source = _standardise(described, *samples)
         errors = np.asarray(source.z - target.z.mean(axis=0)) * _units(described, target)
@@ -197,15 +199,20 @@ def fit(
     groups = ([np.asarray(s.given.classes), np.asarray(s.modes)] for s in (source, target))
     source = jax.tree.map(itemgetter(balanced(*groups)), source)
     first = marginals(source.z)
-    forward = _points(transport, source._replace(z=_match(first, source.z)), samples[0].shape)
-    backward = _points(transport, target, data[0].shape)
-    legs, moved = fit_transport(forward, backward, stages, [seed], options=options, on_step=on_step)
+    moved = _points(transport, source._replace(z=_match(first, source.z)), samples[0].shape)
+    backward, fitted = _points(transport, target, data[0].shape), []
+    for number, stage in enumerate(stages):
+        stage_seed = *seed, number
+        found, moved = fit_stage(
+            moved, backward, stage, stage_seed, options=options, on_step=on_step
+        )
+        fitted.append(found)
     z, goal = moved.x.reshape(source.z.shape), np.asarray(target.z)
     affine = fit_affine(np.asarray(z), goal, leading_axes(goal, axes))
     if not spatial:
         affine = affine.shrunk(1 / len(z) + repeats / len(goal))
     return transport._replace(
-        first_marginals=first, legs=legs, affine=affine, last_marginals=marginals(affine(z))
+        first_marginals=first, stages=fitted, affine=affine, last_marginals=marginals(affine(z))
     )
 
 
@@ -233,7 +240,9 @@ def _units(transport: Transport, target: _Standardised) -> Float[np.ndarray, " s
     return np.broadcast_to(scaling.scale, target.z.shape).mean(axis=0)
 
 
-def blank(described: Transport, cond: PyTree, stages: Sequence[Stage], axes: int) -> Transport:
+def blank(
+    described: Transport, cond: PyTree, stages: Sequence[Stage], axes: int, knots: int
+) -> Transport:
     """Returns a transport of zeros that takes the FLOPs of a fitted one."""
     assert described.bounds is not None
     size, classes = described.bounds.shape[1], len(described.conditions.labels)
@@ -249,8 +258,8 @@ def blank(described: Transport, cond: PyTree, stages: Sequence[Stage], axes: int
         class_shifts=zeros(classes, size) if classes else None,
         mode_shifts=zeros(modes, size) if modes else None,
         transfers=zeros(max(classes, 1), modes, modes) if modes else None,
-        first_marginals=(still := Maps(zeros(size, _KNOTS), zeros(size, _KNOTS))),
-        legs=[blank_stage(stage, code, _KNOTS) for stage in stages],
+        first_marginals=(still := Maps(zeros(size, knots), zeros(size, knots))),
+        stages=[blank_stage(stage, code, knots) for stage in stages],
         affine=Affine(zeros(size), zeros(size, axes), zeros(axes, size)),
         last_marginals=still,
     )

@@ -20,8 +20,6 @@ from mmjax.metrics.two_sample import fit_blurring, fit_discriminator, quantiles,
 
 Folds = Float[np.ndarray, " folds"]
 
-# The solver and steps whose samples are taken as exact. It never asks about t = 1.
-TEACHER = "midpoint", 32
 _FOLDS = 10
 # A gain counts from this many standard errors.
 _SIGNIFICANT = 2.0
@@ -42,6 +40,7 @@ class Measured(NamedTuple):
     fd_folds: Folds
     detail_folds: Folds
     c2st_folds: Folds
+    objective_folds: Folds
     marginals: Float[np.ndarray, " coordinates"]
     region_counts: Int[np.ndarray, " regions"]
     samples: int
@@ -63,10 +62,9 @@ class Gain(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """`objection` says why the candidate fails, and is empty if it passes."""
+    """The gain in FD or in the objective, and why the candidate fails, or "" if it passes."""
 
-    fd: Gain
-    c2st: Gain
+    gain: Gain
     objection: str
 
 
@@ -81,7 +79,7 @@ class Check:
         # Repeats share a fold, so that they count once in an error.
         self._held_folds = np.unique(first[examples:], return_inverse=True)[1] % _FOLDS
         self._distinct = len(distinct)
-        # Harm is harm whichever real examples show it, so marginals and regions use all of them.
+        # Harm that any real examples show is real, so marginals and regions use all of them.
         real = Described(*map(np.vstack, zip(self._training, self._held, strict=True)))
         self._quantiles = quantiles(real.coordinates)
         self._shown = np.random.RandomState(0).permutation(real.coordinates.shape[1])[
@@ -96,7 +94,9 @@ class Check:
     @cached_property
     def real(self) -> Scores:
         """What the training examples score."""
-        return self._evaluator.scores(self._training, self._evaluator.validation)
+        evaluator = self._evaluator
+        objective = evaluator.objective(evaluator.data) if evaluator.objective else None
+        return evaluator.scores(self._training, evaluator.validation)._replace(objective=objective)
 
     def measure(self, samples: Examples) -> Measured:
         described, count = self._evaluator.describe(samples), len(samples.x)
@@ -121,12 +121,21 @@ class Check:
             coverage=float(coverage.min(initial=1)),
         )
         fds, details, c2sts = np.transpose(left_out)
-        return Measured(scores, fds, details, c2sts, marginals, counts, count)
+        objectives = []
+        if objective := self._evaluator.objective:
+            scores = scores._replace(objective=objective(samples))
+            objectives = [objective(samples.take(folds != fold)) for fold in range(_FOLDS)]
+        return Measured(scores, fds, details, c2sts, np.array(objectives), marginals, counts, count)
 
     def compare(self, candidate: Measured, baseline: Measured) -> Comparison:
         ours, theirs = candidate.scores, baseline.scores
         fd = Gain.of(theirs.fd - ours.fd, baseline.fd_folds - candidate.fd_folds)
         c2st = _c2st_gain(candidate, baseline)
+        gains = [fd, c2st]
+        if ours.objective is not None and theirs.objective is not None:
+            folds = baseline.objective_folds - candidate.objective_folds
+            # Not corrected for bias, which would mislead for an objective that isn't smooth.
+            gains = [Gain.of(0.0, folds)._replace(value=theirs.objective - ours.objective)]
         detail = Gain.of(0.0, baseline.detail_folds - candidate.detail_folds)
         noise = wasserstein_noise(self._quantiles) * np.sqrt(
             1 / candidate.samples + 1 / self._distinct
@@ -143,19 +152,25 @@ class Check:
             ),
             "it harms fine detail": ours.detail > allowed_detail(theirs, self.real) + detail.error,
             "it raises the FD": Gain(-fd.value, fd.error).significant,
-            "its gain is within the error": not (fd.significant or c2st.significant),
+            "its gain is within the error": not any(each.significant for each in gains),
         }
-        return Comparison(fd, c2st, next((text for text, so in objections.items() if so), ""))
+        return Comparison(gains[0], next((text for text, so in objections.items() if so), ""))
 
     def passes(self, candidate: Measured, baseline: Measured) -> bool:
         return not self.compare(candidate, baseline).objection
 
     def choose(self, candidates: Sequence[Measured], baseline: Measured) -> int | None:
-        """Returns the index of the first that passes, or of a later one of clearly lower C2ST."""
+        """Returns the index of the first that passes, or of a later one of clearly lower C2ST.
+
+        A user's objective is never traded for C2ST.
+        """
         best = None
         for index, each in enumerate(candidates):
             if self.passes(each, baseline) and (
-                best is None or _c2st_gain(each, candidates[best]).significant
+                best is None
+                or (
+                    not self._evaluator.objective and _c2st_gain(each, candidates[best]).significant
+                )
             ):
                 best = index
         return best
@@ -179,11 +194,6 @@ class Check:
         rows[:, self._shown] = self._blur(rows[:, self._shown])
         axes = np.random.RandomState(0).randn(rows.shape[1], _PROJECTIONS) / np.sqrt(rows.shape[1])
         return np.hstack([rows[:, self._shown], rows @ axes, described.code], dtype=np.float32)
-
-
-def solver_error(misses: Float[np.ndarray, "paths *shape"]) -> float:
-    """The median distance to the teacher's samples. A few paths always end in another mode."""
-    return float(np.median(np.linalg.norm(misses.reshape(len(misses), -1), axis=1)))
 
 
 def _c2st_gain(candidate: Measured, baseline: Measured) -> Gain:

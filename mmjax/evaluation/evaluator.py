@@ -1,6 +1,7 @@
 """Scoring samples against real examples, together with their conditions."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -8,9 +9,10 @@ from jaxtyping import ArrayLike, Float
 
 from mmjax.data.repeats import first_occurrences
 from mmjax.errors import UserError
-from mmjax.evaluation.examples import Examples
+from mmjax.evaluation.examples import FEWEST, Examples
 from mmjax.metrics.components import COMPONENTS, Rows, fit_features
 from mmjax.metrics.frechet import Gaussian, fit_gaussian, frechet_distance
+from mmjax.metrics.kernel import kernel_distance
 from mmjax.metrics.neighbours import precision_and_recall
 from mmjax.metrics.scaling import fit_scaling, is_spatial
 from mmjax.sliced.conditions import fit_conditions
@@ -24,12 +26,12 @@ _MOST_EXAMPLES = 5_000
 _MOST_NUMBERS = 2**22
 # Conditions that hardly vary, such as a flag that is set once, must not be magnified.
 _LEAST_CODE_SPREAD = 0.5
-# Detail within this many times real data's FD is as good as can be told.
+# Detail within this many times real data's FD can't be told from real data's.
 _AS_IF_REAL = 2
 
 
 class Scores(NamedTuple):
-    """A set of samples against real examples. The last three are measured only in the check.
+    """How near a set of samples is to real examples. Only the check measures the last four.
 
     Attributes:
         fd: The Fréchet distance in the features.
@@ -39,6 +41,11 @@ class Scores(NamedTuple):
         c2st: Boosted trees' held-out accuracy at telling samples from real examples. 0.5 is ideal.
         marginal: The largest W1 distance of one coordinate, in units of its spread.
         coverage: The lowest ratio of a region's samples to its real examples, up to 1.
+        objective: The value of the user's objective, if one was given.
+
+    Example:
+        >>> findings = mmjax.improve(velocity, data, key=key, budget=8).findings  # doctest: +SKIP
+        >>> findings.plain.c2st, findings.corrected.c2st  # doctest: +SKIP
     """
 
     fd: float
@@ -48,10 +55,11 @@ class Scores(NamedTuple):
     c2st: float | None = None
     marginal: float | None = None
     coverage: float | None = None
+    objective: float | None = None
 
 
 def allowed_detail(baseline: Scores, real: Scores) -> float:
-    """Detail is a small part of the FD, which blur or grain could lower at the eye's expense."""
+    """Detail is a small part of the FD, so blur or noise could lower the FD and look worse."""
     return max(baseline.detail, _AS_IF_REAL * real.detail)
 
 
@@ -82,12 +90,18 @@ class Evaluator:
     """A search scores against the `training` examples, which leaves `validation` for the check.
 
     The FD is taken in `features`, or else in the principal components and fine detail of the
-    standardised examples.
+    standardised examples. A user's `objective` takes the FD's place as the loss.
     """
 
     def __init__(
-        self, data: Examples, validation: Examples, features: Extract | None, batch_size: int
+        self,
+        data: Examples,
+        validation: Examples,
+        features: Extract | None,
+        batch_size: int,
+        objective: Callable[..., float] | None = None,
     ) -> None:
+        self.objective = objective and partial(_checked_objective, objective)
         self._features, self._batch_size = features, batch_size
         most = _MOST_EXAMPLES if features else max(_MOST_EXAMPLES, _MOST_NUMBERS // data.x[0].size)
         self.data, self.held_out = data.at_most(most), validation
@@ -117,6 +131,23 @@ class Evaluator:
 
     def describe(self, examples: Examples) -> Described:
         return self._joined(self._parts(examples))
+
+    def loss(self, samples: Examples) -> float:
+        return self.objective(samples) if self.objective else self.distance("fd", samples)
+
+    def distance(self, metric: str, samples: Examples) -> float:
+        """Returns the "fd" or the "kid" of `samples` to the training examples."""
+        described = self.describe(samples)
+        if metric == "fd":
+            return self.fd(described, self.training)
+        return kernel_distance(described.features, self.training.described.features)[0]
+
+    def fingerprint(self) -> np.ndarray:
+        """Returns a few values that change with the features and the objective."""
+        objective = (
+            [self.objective(self.held_out), self.objective(self.data)] if self.objective else []
+        )
+        return np.append(self.validation.described.features[:FEWEST], objective)
 
     def fd(self, samples: Described, reference: Reference) -> float:
         return frechet_distance(fit_gaussian([samples.features]), reference.gaussian)
@@ -173,6 +204,15 @@ class Evaluator:
                 "beyond the data's range."
             )
         return rows
+
+
+def _checked_objective(objective: Callable[..., float], samples: Examples) -> float:
+    value = np.asarray(objective(samples.x, *([] if samples.cond is None else [samples.cond])))
+    if value.size != 1 or value.dtype.kind not in "iuf":
+        raise UserError(f"objective= must return one number for a batch, not {value!r:.80}.")
+    if not np.isfinite(value):
+        raise DivergenceError("objective= gave NaN or an infinite value.")
+    return float(value.item())
 
 
 def fd_of(first: Rows, second: Rows) -> float:

@@ -6,12 +6,11 @@ import math
 from ml_collections import ConfigDict
 
 from mmjax.data.splits import Splits
+from mmjax.evaluation.examples import FEWEST
 from mmjax.experiment.config.defaults import NETWORKS
-from mmjax.search.problem import FEWEST
+from mmjax.nets import suits_unet
 
 AUTO = "auto"
-# Images of up to this many numbers, such as 12 x 12 grey ones, are treated as rows.
-_MOST_FOR_AN_MLP = 144
 # A UNet folds pixels into channels down to this side, while they still fit through its width.
 _FOLDED_SIDE, _FOLDED_CHANNELS = 8, 48
 
@@ -25,7 +24,7 @@ def autoconfigure(config: ConfigDict, splits: Splits) -> None:
         _log.warning("improve is skipped: it needs %d validation examples or more.", FEWEST)
         config.improve.budget = 0.0
     for net in (config[name].net for name in NETWORKS if config[name].net.kind == AUTO):
-        if len(shape) == 3 and math.prod(shape) > _MOST_FOR_AN_MLP:
+        if suits_unet(shape):
             widest = math.isqrt(_FOLDED_CHANNELS // shape[2])
             fold = min(math.ceil(max(shape[:2]) / _FOLDED_SIDE), widest)
             net.kind, sizes = "unet", {"width": 64, "depth": 1, "fold": fold}

@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from mmjax.data.classes import ClassList, are_places
 from mmjax.data.splits import Splits
 from mmjax.errors import UserError, explaining
 from mmjax.evaluation.examples import FEWEST
-from mmjax.experiment.candidates import has_classes
 from mmjax.experiment.config.defaults import NETWORKS
-from mmjax.experiment.correctors import class_count
+from mmjax.experiment.context import class_count, is_conditional
+from mmjax.experiment.correctors import steps_of
 from mmjax.experiment.features import check_size
-from mmjax.experiment.marginals import corrected_steps
 from mmjax.experiment.pretrained import LoadedFlow, fingerprint_classes
 from mmjax.experiment.rules import check_values
-from mmjax.experiment.schedules import is_tuned
+from mmjax.experiment.search import is_tuned
+from mmjax.flows.fingerprint import fingerprint
 from mmjax.pretrained.user import UserFlow
 from mmjax.sampling.presets import PRESETS
 from mmjax.search.improve import check_settings
@@ -45,18 +46,10 @@ def check_config(config: ConfigDict) -> None:
         config.flow.path != "schrodinger_bridge" or config.flow.path_sigma > 0,
         "flow.path=schrodinger_bridge needs a flow.path_sigma above 0.",
     )
-    _require(
-        len(corrected_steps(config, "flow_corrector")) == 1,
-        "flow_corrector.at_steps must name one time.",
-    )
     steps = config.sampler.steps
     for name in config.correctors:
         _require(
-            max(corrected_steps(config, name)) <= steps,
-            f"{name}.at_steps must be from 0 to sampler.steps, which is {steps}, or -1.",
-        )
-        _require(
-            not config.schedule.parallel or min(corrected_steps(config, name)) < steps,
+            min(steps_of(config, name)) < steps or not config.schedule.parallel,
             f"schedule.parallel has no correction at the last time. Add to {name}.at_steps.",
         )
     for name in config.schedule.presets:
@@ -64,7 +57,7 @@ def check_config(config: ConfigDict) -> None:
         _require(
             preset.steps == steps
             and preset.corrector in config.correctors
-            and set(preset.entries) <= set(corrected_steps(config, preset.corrector)),
+            and set(preset.entries) <= set(steps_of(config, preset.corrector)),
             f"The preset {name} needs sampler.steps={preset.steps}, and the {preset.corrector} "
             f"corrector at steps {sorted(preset.entries)}. Set those, or change schedule.presets.",
         )
@@ -75,7 +68,7 @@ def _check_conditions(config: ConfigDict) -> None:
     for name in {"guidance", "flow_corrector"} & set(config.correctors):
         _require(not flow.conditional, f"The corrector {name} is for an unconditional flow.")
     _require(
-        not (flow.source and has_classes(config)),
+        not (flow.source and is_conditional(config, *config.correctors)),
         "A flow that starts from flow.source takes no classes. Fit one for each class.",
     )
     _require(
@@ -106,7 +99,7 @@ def check_data(config: ConfigDict, splits: Splits, source: Splits | None) -> Non
     )
     if source:
         _check_source(config, splits, source)
-    if has_classes(config):
+    if is_conditional(config, *config.correctors):
         with explaining(f"Cannot use the classes of {config.data.source}"):
             ClassList.of(splits.train).numbers(splits.validation)
     if config.method == "swf":
@@ -145,17 +138,20 @@ def _check_source(config: ConfigDict, splits: Splits, source: Splits) -> None:
 
 
 def check_flow(
-    config: ConfigDict, splits: Splits, classes: ClassList | None, frozen: LoadedFlow
+    config: ConfigDict, splits: Splits, classes: ClassList | None, loaded: LoadedFlow
 ) -> None:
-    _check_use(config, class_count(config, "flow", classes), frozen)
+    _check_use(config, class_count(config, "flow", classes), loaded)
     shape = splits.train.example_shape
     wanted: tuple[int | None, ...]
-    if frozen.units:
-        wanted = frozen.units.shape
-    elif isinstance(frozen.flow, UserFlow):
-        frozen.flow.probe(wanted := shape, fingerprint_classes(config, classes))
+    if loaded.units:
+        wanted = loaded.units.shape
+    elif isinstance(loaded.flow, UserFlow):
+        wanted, flow = shape, loaded.flow.field
+        state_shape = np.shape(flow.encode(np.zeros((1, *shape), np.float32)))[1:]
+        with explaining(f"Cannot use the flow {config.flow.pretrained}"):
+            fingerprint(flow, state_shape, fingerprint_classes(config, classes))
     else:
-        wanted = frozen.flow.shape
+        wanted = loaded.flow.shape
     _require(
         len(wanted) == len(shape)
         and all(w in (s, None) for w, s in zip(wanted, shape, strict=True)),
@@ -165,12 +161,12 @@ def check_flow(
 
 
 def check_meaning(
-    config: ConfigDict, columns: Sequence[str], class_names: Sequence[str], frozen: LoadedFlow
+    config: ConfigDict, columns: Sequence[str], class_names: Sequence[str], loaded: LoadedFlow
 ) -> None:
     """Checks that columns and classes stand for what they did in the run that a flow is from."""
-    sides = {"columns": (frozen.columns, columns)}
+    sides = {"columns": (loaded.columns, columns)}
     if config.flow.conditional:
-        sides["classes"] = frozen.class_names, class_names
+        sides["classes"] = loaded.class_names, class_names
     for what, (then, now) in sides.items():
         _require(
             are_places(then) or are_places(now) or list(then) == list(now),
@@ -178,22 +174,22 @@ def check_meaning(
             f"{config.data.source} has {list(now)!r:.200}. Give them those names, in that order.",
         )
     _require(
-        not frozen.units or frozen.units.log1p or not config.data.log1p,
+        not loaded.units or loaded.units.log1p or not config.data.log1p,
         f"{config.flow.pretrained} was trained without data.log1p. Turn it off.",
     )
 
 
-def _check_use(config: ConfigDict, classes: int, frozen: LoadedFlow) -> None:
+def _check_use(config: ConfigDict, classes: int, loaded: LoadedFlow) -> None:
     """Checks that a pretrained flow is started and conditioned as it was trained to be."""
-    name, earlier = config.flow.pretrained, frozen.config
+    name, earlier = config.flow.pretrained, loaded.config
     if earlier:
         _require(
             bool(config.flow.source) == bool(earlier.flow.source),
             f"{name} starts from {earlier.flow.source or 'noise'}. Set flow.source to match.",
         )
-    if isinstance(frozen.flow, UserFlow):
+    if isinstance(loaded.flow, UserFlow):
         return
-    known = frozen.flow.net.classes
+    known = loaded.flow.net.classes
     _require(
         known == classes,
         f"{name} knows {known or 'no'} classes, and this run has {classes or 'none'}. "

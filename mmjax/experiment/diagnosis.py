@@ -2,20 +2,19 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from mmjax.evaluation.diagnosis import bounds_beside_exact, in_the_plane, marginal_distances
-from mmjax.experiment.candidates import Candidate, base_candidate
-from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.correctors import class_count
-from mmjax.experiment.marginals import PathEnds, corrected_steps
-from mmjax.experiment.network_correctors import load_classifier_features
+from mmjax.experiment.context import Context, Trained, base_spec, class_count
+from mmjax.experiment.correctors import steps_of
+from mmjax.experiment.marginals import PathEnds
 from mmjax.experiment.report.plots import TIMES_SHOWN
-from mmjax.experiment.workdir import stage
+from mmjax.sampling.spec import SamplerSpec
 from mmjax.storage.samples import read_npz
 from mmjax.storage.tensors import Tensors, read_tensors, write_tensors
 from mmjax.training.batching import DivergenceError, even_batch_size, map_batches
@@ -32,10 +31,10 @@ _log = logging.getLogger(__name__)
 
 class Diagnosis:
     def __init__(self, run: Context, flow: Trained) -> None:
-        self._run, self._flow, self._base = run, flow, base_candidate(run.config)
+        self._run, self._flow, self._base = run, flow, base_spec(run.config)
         starts = run.starts("train", min(run.config.diagnosis.count, len(run.splits.train)))
-        self._origin, self._count = starts.origin, starts.samples
-        self._sampler = run.sampler(self._base, flow, starts.origin)
+        self._source, self._count = starts.source, starts.samples
+        self._sampler = run.sampler(self._base, flow, starts.source)
         self._batch_size = even_batch_size(self._count, run.config.batch_size)
         self._ends = {s: PathEnds(run, s, self._count)(0, self._count) for s in _SIDES}
 
@@ -44,7 +43,7 @@ class Diagnosis:
         found = self._stage("diagnosis", {}, self._measure_flow)
         error = found["round_trip"]
         found["warning"] = None
-        steps = (corrected_steps(self._run.config, name) for name in self._run.config.correctors)
+        steps = (steps_of(self._run.config, name) for name in self._run.config.correctors)
         inverts = any(min(each) < self._base.steps for each in steps)
         if inverts and (error is None or error > _WORST_ROUND_TRIP):
             missed = "diverges" if error is None else f"misses it by {error:.0%} of its spread"
@@ -68,8 +67,8 @@ class Diagnosis:
     def _stage(
         self, kind: str, inputs: dict[str, Any], measure: Callable[[], Findings]
     ) -> dict[str, Any]:
-        solve = {"flow": self._flow.name, "sampler": self._base.plain_name, "count": self._count}
-        path = stage(self._run.workdir, kind, solve | inputs, announce=False) / "points.safetensors"
+        solve = {"flow": self._flow.name, "sampler": self._base.solver_name, "count": self._count}
+        path = self._run.store.stage(kind, solve | inputs).folder / "points.safetensors"
         if not path.exists():
             write_tensors(path, *measure())
         return read_tensors(path)[1] | {kind: path.relative_to(self._run.workdir).as_posix()}
@@ -123,10 +122,14 @@ class Diagnosis:
         tensors, record = {"changes": moves}, {}
         if "classifier" in correctors and self._paths:
             tensors["features"] = self._classifier_planes(correctors["classifier"], self._paths)
-        if run.units.shape == (2,) and not run.classes and self._paths:
-            on_grid = (row for row in rows if Candidate.of_row(row)._replace(plan=()) == self._base)
+        if run.shape == (2,) and not run.classes and self._paths:
+            on_grid = (
+                row for row in rows if SamplerSpec.from_record(row).with_corrections() == self._base
+            )
             longest = max(on_grid, key=lambda row: len(row["corrections"]))
-            sampler = run.sampler(Candidate.of_row(longest), self._flow, self._origin, correctors)
+            sampler = run.sampler(
+                SamplerSpec.from_record(longest), self._flow, self._source, correctors
+            )
             (forward, backward), key = self._paths, jax.random.key(run.seed("bounds"))
             if found := bounds_beside_exact(sampler, forward, backward, key):
                 record["bounds"] = {"row": longest["name"]} | found
@@ -135,7 +138,10 @@ class Diagnosis:
     def _classifier_planes(self, classifier: Trained, paths: list[Paths]) -> Tensors:
         run, grid = self._run, np.asarray(self._sampler.grid)
         classes = class_count(run.config, "classifier", run.classes)
-        network = load_classifier_features(run.config, classes, run.units.shape, classifier.folder)
+        method, params = classifier.field.method, classifier.field.params
+        network = Partial(
+            partial(method.module(params).apply, method="features"), params["weights"]
+        )
 
         def features(step: int, states: Paths, side: str) -> np.ndarray:
             batches = map_batches(
@@ -148,7 +154,7 @@ class Diagnosis:
 
         return {
             f"{grid[n]:.3g}": in_the_plane(*map(features, (n, n), paths, _SIDES))
-            for n in _spread_out(corrected_steps(run.config, "classifier"))
+            for n in _spread_out(steps_of(run.config, "classifier"))
         }
 
 

@@ -13,18 +13,18 @@ from ml_collections import ConfigDict
 
 from mmjax.data.batches import examples_at, rows_at
 from mmjax.devices import on_own_devices
-from mmjax.experiment.candidates import base_candidate
-from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.correctors import class_count
-from mmjax.experiment.networks import build_net, build_trainer, flow_loss, training_inputs
+from mmjax.experiment.context import Context, Trained, base_spec, class_count
+from mmjax.experiment.networks import build_trainer, flow_loss, training_inputs
 from mmjax.experiment.pretrained import fingerprint_classes
 from mmjax.experiment.report.pictures import mosaic
-from mmjax.experiment.workdir import IMPORTED, earlier_inputs, in_use, stage
+from mmjax.experiment.workdir import IMPORTED, in_use
 from mmjax.fields import NO_CLASS, Field
 from mmjax.flows.adapters import classifier_free
 from mmjax.flows.couplings import couple
+from mmjax.flows.fingerprint import fingerprint, matching_fingerprint
+from mmjax.nets import build_network
 from mmjax.pretrained.network import NetworkFlow
-from mmjax.pretrained.user import UserFlow, matching_fingerprint
+from mmjax.pretrained.user import UserFlow
 from mmjax.processes import by_leader
 from mmjax.training.loop import Batches, train
 
@@ -43,7 +43,7 @@ def flow_stage(run: Context, flow: NetworkFlow | UserFlow | None) -> Path:
         source=run.source and run.source.train.digest(),
     )
     inputs = _identity(run, flow) | {"seed": run.config.seed, "data": data}
-    return stage(run.workdir, "flow", inputs)
+    return run.store.stage("flow", inputs, announce=True).folder
 
 
 def flow_name(config: ConfigDict, folder: Path) -> str:
@@ -52,12 +52,12 @@ def flow_name(config: ConfigDict, folder: Path) -> str:
 
 def fit_flow(run: Context, folder: Path) -> Trained:
     section, units = run.config.flow, run.units
-    net = build_net(section, class_count(run.config, "flow", run.classes))
-    origin = run.starts("train", _PREVIEWS).origin
+    net = build_network(section.net, class_count(run.config, "flow", run.classes))
+    source = run.starts("train", _PREVIEWS).source
 
     def preview(weights: PyTree) -> UInt8[np.ndarray, "height width channels"]:
         flow = Trained(Partial(net.apply, weights), folder, "")
-        sampler = run.sampler(base_candidate(run.config), flow, origin)
+        sampler = run.sampler(base_spec(run.config), flow, source)
         return mosaic(units.decode(np.nan_to_num(sampler(jax.random.key(0), _PREVIEWS))))
 
     loss = partial(flow_loss, **_path(section))
@@ -98,11 +98,11 @@ def _identity(run: Context, flow: NetworkFlow | UserFlow | None) -> dict[str, An
     if isinstance(flow, NetworkFlow):
         return flow.identity()
     if isinstance(flow, UserFlow):
-        probe = flow.probe(run.units.shape, fingerprint_classes(run.config, run.classes))
-        earlier = (inputs.get("probe") for inputs in earlier_inputs(run.workdir, "flow"))
-        return {
+        outputs = fingerprint(flow.field, run.shape, fingerprint_classes(run.config, run.classes))
+        earlier = (inputs.get("probe") for inputs in run.store.earlier_inputs("flow"))
+        return in_use(flops=flow.field.flops) | {
             "function": flow.kind,
-            "probe": by_leader(lambda: matching_fingerprint(probe, earlier)),
+            "probe": by_leader(lambda: matching_fingerprint(outputs, earlier)),
         }
     section = run.config.flow
     coupling = {"name": section.coupling} | _coupling(section)

@@ -110,7 +110,11 @@ def _drawer(
         x = None if given is None else run.units.encode(given[np.asarray(indices)])
         if isinstance(model, Sampler):
             cond = None if number is None else np.full(len(indices), number, np.int32)
-            return model.draw(key, indices, cond) if x is None else model.from_noise(x, keys)
+            return (
+                model.draw(key, indices, cond)
+                if x is None
+                else model.from_noise(model.flow.encode(x), keys)
+            )
         asked = None if number is None else labels[number]
         if x is None:
             return model.sample(keys, len(keys), labels=asked)

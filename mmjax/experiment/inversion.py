@@ -49,9 +49,10 @@ def invert_data(
         raise UserError("A sliced flow has no velocity, and can't be inverted.")
     if trace is not None:
         look_up(dict.fromkeys(TRACES), trace, "trace")
-        if run.config.flow.source or not all(run.units.scale):
+        if run.config.flow.source or run.model.flow.has_latents or not all(run.units.scale):
             raise UserError(
-                "A flow has no density if it starts from data, or a column is constant."
+                "A flow has no density if it starts from data or works on latents, "
+                "or if a column is constant."
             )
     dataset, units, velocity = read_examples(data, run, split), run.units, run.model.velocity
     classes = run.classes and run.classes.numbers(Subset.whole(dataset))

@@ -5,21 +5,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
 from mmjax.data.batches import examples_at, rows_at
-from mmjax.experiment.candidates import base_candidate
-from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.workdir import earlier_inputs, in_use, stage, stage_folder
+from mmjax.experiment.context import Context, Trained, base_spec
+from mmjax.experiment.workdir import in_use
 from mmjax.solvers.integrate import time_grid
 from mmjax.storage.marginal_store import MarginalStore, filled_paths
 from mmjax.training.marginals import Ends, Marginals, fill_store
-
-
-def corrected_steps(config: ConfigDict, name: str) -> tuple[int, ...]:
-    """Returns the numbers of the grid times that a corrector is fitted for. -1 is the last."""
-    last = config.sampler.steps
-    return tuple(sorted({last if n == -1 else n for n in config[name].at_steps or range(last + 1)}))
 
 
 def marginal_inputs(run: Context, flow: str, side: str, steps: tuple[int, ...]) -> dict[str, Any]:
@@ -48,8 +40,8 @@ def store_inputs(
     inputs.pop("interpolated", None)
     finished = [
         earlier
-        for earlier in earlier_inputs(run.workdir, side)
-        if filled_paths(stage_folder(run.workdir, side, earlier)) == earlier["count"]
+        for earlier in run.store.earlier_inputs(side)
+        if filled_paths(run.store.find(side, earlier).folder) == earlier["count"]
     ]
     enough = (
         tuple(other["at_steps"])
@@ -66,11 +58,11 @@ def marginals(
     """Returns those marginals, solving whatever is not yet stored."""
     config, inputs = run.config, store_inputs(run, flow.name, side, steps)
     stored, count = inputs["at_steps"], inputs["count"]
-    folder = stage(run.workdir, side, inputs)
-    store = MarginalStore(folder, (len(stored), count, *run.units.shape))
+    folder = run.store.stage(side, inputs, announce=True).folder
+    store = MarginalStore(folder, (len(stored), count, *run.shape))
 
     paths = PathEnds(run, side, count)
-    sampler = run.sampler(base_candidate(config), flow, paths.origin)
+    sampler = run.sampler(base_spec(config), flow, paths.source)
     backwards = side == "backward"
     fill_store(store, sampler, paths, stored, backwards=backwards, batch_size=config.batch_size)
     times = np.asarray(time_grid(config.sampler.steps))[list(steps)]
@@ -84,20 +76,21 @@ class PathEnds:
 
     def __init__(self, run: Context, side: str, count: int) -> None:
         self._run, self._side, self._seed = run, side, run.seed(side)
-        self.origin, self.classes = run.starts("train", count).origin, None
+        self.source, self.classes = run.starts("train", count).source, None
         if run.classes and side == "backward":
             rows = rows_at(len(run.splits.train), run.config.data.flip, self._seed, 0, count)
             self.classes = run.train_classes()[rows]
         elif run.classes:
-            self.classes = np.asarray(self.origin.cond(jax.random.key(self._seed), count))
+            self.classes = np.asarray(self.source.cond(jax.random.key(self._seed), count))
 
     def __call__(self, start: int, stop: int) -> Ends:
         run, classes = self._run, None if self.classes is None else self.classes[start:stop]
         if self._side == "backward":
             flip = run.config.data.flip
-            return examples_at(run.splits.train, run.units, flip, self._seed, start, stop), classes
+            x = examples_at(run.splits.train, run.units, flip, self._seed, start, stop)
+            return run.latents(x), classes
         key = jax.random.key(self._seed)
-        return self.origin.start(key, np.arange(start, stop), run.units.shape).x, classes
+        return self.source.start(key, np.arange(start, stop), run.shape).x, classes
 
 
 def _interpolated(run: Context, side: str) -> bool:

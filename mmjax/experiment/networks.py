@@ -1,4 +1,4 @@
-"""From a config's network sections to Linen modules and training recipes."""
+"""From a config's network sections to Linen modules and trainers."""
 
 import dataclasses
 from typing import Any
@@ -9,14 +9,7 @@ from ml_collections import ConfigDict
 from mmjax.fields import Scalar, field_arguments
 from mmjax.flows.loss import flow_matching_loss
 from mmjax.nets import NETS
-from mmjax.nets.mlp import MLP
-from mmjax.nets.unet import UNet
 from mmjax.training.step import Loss, TrainConfig, Trainer
-
-
-def build_net(section: ConfigDict, classes: int = 0) -> MLP | UNet:
-    kind = NETS[section.net.kind]
-    return kind(**_fields_of(kind, section.net), classes=classes)
 
 
 def build_trainer(
@@ -30,7 +23,7 @@ def build_trainer(
 
 
 def training_inputs(section: ConfigDict) -> dict[str, Any]:
-    """Returns the settings of the network and the recipe that the trained weights depend on."""
+    """Returns the settings of the network and the training that the trained weights depend on."""
     net = {"kind": section.net.kind} | _fields_of(NETS[section.net.kind], section.net)
     train_config = _fields_of(TrainConfig, section)
     net.pop("remat", None)

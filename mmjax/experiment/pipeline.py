@@ -1,4 +1,4 @@
-"""A run: data → flow → marginals → correctors → schedules → evaluation → report.
+"""A run: data → flow → marginals → correctors → search → metrics → report.
 
 A run of a sliced-Wasserstein flow has the same ends, and `SlicedRun` between them. Each point of a
 study repeats the stages after the flow.
@@ -20,25 +20,23 @@ from mmjax.data.splits import Splits, split_source
 from mmjax.data.units import Units
 from mmjax.errors import UserError, explaining
 from mmjax.experiment.autoconfig import autoconfigure
-from mmjax.experiment.candidates import has_classes
 from mmjax.experiment.checks import check_config, check_data, check_flow, check_meaning
-from mmjax.experiment.choice import check_finalists
 from mmjax.experiment.config.loading import complete, load_config
-from mmjax.experiment.context import Context, Trained
-from mmjax.experiment.correctors import CORRECTORS, class_count
+from mmjax.experiment.context import Context, Trained, is_conditional
+from mmjax.experiment.correctors import fit_corrector_stage
 from mmjax.experiment.diagnosis import Diagnosis
-from mmjax.experiment.disk import check_space
-from mmjax.experiment.evaluation import evaluate
 from mmjax.experiment.features import load_features
 from mmjax.experiment.flow import fit_flow, flow_name, flow_stage, import_flow
-from mmjax.experiment.improving import IMPROVED, improve_flow
+from mmjax.experiment.outline import announce, check_space, describe_data
 from mmjax.experiment.pretrained import LoadedFlow, find_flow, names_function
 from mmjax.experiment.report.page import render_report
-from mmjax.experiment.schedules import choose_schedules
+from mmjax.experiment.rows import measure_rows
+from mmjax.experiment.search import search_samplers
 from mmjax.experiment.studies import STUDIES, study_configs
 from mmjax.experiment.swf import SlicedRun
-from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, SOURCE, claim, in_use, stage
+from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, SOURCE, claim, in_use
 from mmjax.fields import Field
+from mmjax.pretrained.user import UserFlow
 from mmjax.storage.files import atomic_write, read_record, write_record
 from mmjax.storage.paths import as_path
 from mmjax.storage.samples import write_npz
@@ -49,28 +47,38 @@ _log = logging.getLogger(__name__)
 def run(
     config: ConfigDict | str | Path, workdir: str | Path, *, flow: Field | str | None = None
 ) -> dict[str, Any]:
-    """Runs or resumes an experiment in `workdir`, and returns what results.json holds.
+    """Runs an experiment, or resumes it. This is the command `mmjax run`.
 
-    `flow` is your own, as a velocity or as `module:function`, where `flow.pretrained` names a
-    function or a workdir of one.
+    Args:
+        config: A config, or the name or path of one, as `load_config` takes it.
+        workdir: The folder for its stages, results.json and report.html.
+        flow: Your own flow, as a velocity or as `module:function`, where `flow.pretrained` names
+            a function or a workdir of one.
+
+    Returns:
+        What results.json holds.
+
+    Example:
+        >>> mmjax.run("moons", "runs/moons")["chosen"]  # doctest: +SKIP
     """
     config = complete(config.to_dict()) if isinstance(config, ConfigDict) else load_config(config)
     workdir = as_path(workdir)
     if isinstance(flow, str) and names_function(flow) and names_function(config.flow.pretrained):
         config.flow.pretrained = flow
     check_config(config)
-    context, frozen = _prepare(config, workdir, flow)
+    context, loaded = _prepare(config, workdir, flow)
     sliced = SlicedRun(context) if config.method == "swf" else None
 
     with claim(workdir):
+        describe_data(context)
         write_record(workdir / CONFIG, {"config": config.to_dict()})
-        results = sliced.results() if sliced else _marginal_matching(context, frozen)
+        results = sliced.results() if sliced else _marginal_matching(context, loaded)
         results |= {"units": context.units.record(), "config": config.to_dict()}
-        results |= context.names
+        results |= context.names | in_use(latent_shape=context.latent_flow and context.shape)
         page = render_report(results, workdir, context.splits.train)
         # The stage keeps these results when a run with other settings replaces the top ones.
         inputs = {key: results[key] for key in ("config", "networks", "real", "tuning")}
-        for folder in (stage(workdir, "results", inputs, announce=False), workdir):
+        for folder in (context.store.stage("results", inputs).folder, workdir):
             with atomic_write(folder / REPORT) as file:
                 file.write(page.encode(errors="replace"))
             write_record(folder / RESULTS, results)
@@ -94,23 +102,24 @@ def _prepare(
         with explaining(f"The study {name} cannot run"):
             check_config(point)
             check_data(point, splits, source)
-    classes = ClassList.of(splits.train) if has_classes(config) else None
-    frozen = None
+    classes = ClassList.of(splits.train) if is_conditional(config, *config.correctors) else None
+    loaded = None
     if config.flow.pretrained:
-        frozen = find_flow(config.flow.pretrained, flow, **config.pretrained)
-        check_flow(config, splits, classes, frozen)
-        check_meaning(config, columns, classes.names(data.label_names) if classes else (), frozen)
+        loaded = find_flow(config.flow.pretrained, flow, **config.pretrained)
+        check_flow(config, splits, classes, loaded)
+        check_meaning(config, columns, classes.names(data.label_names) if classes else (), loaded)
     # Rows are standardised only for a flow that was trained on them so.
-    standardise = config.data.standardise and not frozen
-    units = (frozen and frozen.units) or Units.fit(splits.train, standardise, config.data.log1p)
+    standardise = config.data.standardise and not loaded
+    units = (loaded and loaded.units) or Units.fit(splits.train, standardise, config.data.log1p)
     name, weights = config.evaluation.features, config.evaluation.feature_weights
     features = tuning_features = load_features(name, weights, splits.train, units)
     if config.schedule.features not in ("", name):
         tuning_features = load_features(config.schedule.features, "", splits.train, units)
     names = in_use(columns=columns, label_names=data.label_names)
-    return Context(
-        config, workdir, splits, units, features, tuning_features, classes, source, names
-    ), frozen
+    own = loaded.flow.field if loaded and isinstance(loaded.flow, UserFlow) else None
+    latent_flow = own if own and own.has_latents else None
+    parts = splits, units, features, tuning_features, classes, source, names, latent_flow
+    return Context(config, workdir, *parts), loaded
 
 
 def _read(config: ConfigDict, name: str, like: Sequence[str] = ()) -> tuple[Splits, Source]:
@@ -118,11 +127,12 @@ def _read(config: ConfigDict, name: str, like: Sequence[str] = ()) -> tuple[Spli
     return split_source(source, config.data.validation_fraction), source
 
 
-def _marginal_matching(run: Context, frozen: LoadedFlow | None) -> dict[str, Any]:
-    folder = flow_stage(run, frozen.flow if frozen else None)
+def _marginal_matching(run: Context, loaded: LoadedFlow | None) -> dict[str, Any]:
+    folder = flow_stage(run, loaded and loaded.flow)
     points = (replace(run, config=config) for _, _, config in study_configs(run.config))
     check_space(run, points, flow_name(run.config, folder))
-    flow = import_flow(run, frozen.flow, folder) if frozen else fit_flow(run, folder)
+    announce(run, loaded and loaded.flow, folder)
+    flow = import_flow(run, loaded.flow, folder) if loaded else fit_flow(run, folder)
     diagnosis = Diagnosis(run, flow) if run.config.diagnosis.count else None
     # Before the correctors, so that its warning comes before their long work.
     findings = diagnosis.of_flow() if diagnosis else {}
@@ -140,32 +150,17 @@ def _marginal_matching(run: Context, frozen: LoadedFlow | None) -> dict[str, Any
 
 
 def _correct(run: Context, flow: Trained) -> tuple[dict[str, Trained], dict[str, Any]]:
-    correctors = {
-        name: CORRECTORS[name].fit(run, flow, name, class_count(run.config, name, run.classes))
-        for name in run.config.correctors
-    }
-    schedules = choose_schedules(run, flow, correctors)
+    correctors = {name: fit_corrector_stage(run, flow, name) for name in run.config.correctors}
     networks = {name: part.folder.name for name, part in ({"flow": flow} | correctors).items()}
-    summary, check, finalists = None, None, schedules.finalists
-    if run.config.improve.budget:
-        found, plain, more, folder, summary, checked = improve_flow(run, flow)
-        corrected = schedules.corrected | ({IMPROVED: found} if found.plan else {})
-        schedules = schedules._replace(corrected=corrected, chosen=found, rivals=(plain,))
-        correctors, networks["improve"] = correctors | more, folder.name
-        finalists += (plain, found) if finalists or not checked else ()
-    elif schedules.tuning:
-        folder = (run.workdir / schedules.tuning["trials"]).parent
-    if finalists:
-        chosen, check = check_finalists(run, flow, correctors, finalists, schedules.plains, folder)
-        schedules = schedules._replace(chosen=chosen)
-    results = evaluate(run, flow, correctors, schedules) | in_use(improve=summary, check=check)
-    return correctors, results | {"tuning": schedules.tuning, "networks": networks}
+    outcome = search_samplers(run, flow, correctors)
+    results = measure_rows(run, flow, outcome) | outcome.summaries
+    return outcome.correctors, results | {"networks": networks | outcome.networks}
 
 
 def _keep_source(run: Context, held_out: Subset) -> Path:
     """Stores the points that the rows started from, for `generate`."""
     points = held_out.at_most(run.config.evaluation.count)
-    folder = stage(run.workdir, "source", {"points": points.digest()}, announce=False)
+    folder = run.store.stage("source", {"points": points.digest()}).folder
     if not (folder / SOURCE).exists():
         write_npz(folder / SOURCE, points.batches(), len(points))
     return folder

@@ -12,15 +12,17 @@ from mmjax.data.classes import ClassList
 from mmjax.data.units import Units
 from mmjax.errors import UserError, explaining
 from mmjax.experiment.config.loading import complete
-from mmjax.experiment.correctors import class_count
-from mmjax.experiment.networks import build_net
-from mmjax.experiment.workdir import CONFIG, IMPORTED, RESULTS, finished_results, stage_inputs
+from mmjax.experiment.context import class_count
+from mmjax.experiment.workdir import CONFIG, IMPORTED, RESULTS, finished_results
 from mmjax.fields import Field, field_arguments
-from mmjax.pretrained.diffusers import read_diffusers
+from mmjax.flows.fingerprint import fingerprint, same_fingerprint
+from mmjax.nets import build_network
+from mmjax.pretrained.families import is_checkpoint, read_model
 from mmjax.pretrained.network import NetworkFlow
-from mmjax.pretrained.torchcfm import RELEASED, read_torchcfm
-from mmjax.pretrained.user import FUNCTION_NAME, UserFlow, same_outputs
+from mmjax.pretrained.torchcfm import read_torchcfm
+from mmjax.pretrained.user import FUNCTION_NAME, UserFlow
 from mmjax.storage.paths import as_path
+from mmjax.storage.store import Store
 from mmjax.training.loop import trained_weights
 
 
@@ -42,21 +44,28 @@ def load_flow(
     head_channels: int = 0,
     mixed_precision: bool = False,
 ) -> Field:
-    """Returns a trained model as `velocity(t, x)`, from noise at t = 0 to NHWC images in [-1, 1].
-
-    A class-conditional one is `velocity(t, x, classes)`.
+    """Loads a pretrained model as a flow.
 
     Args:
         source: A torchcfm checkpoint, or the name of a released one; a diffusers model's folder
-            or hub name; a workdir that holds its flow; or `module:function`.
+            or hub name; a workdir that holds its flow; `module:function`; or a name that
+            another of the `MODEL_FAMILIES` knows.
         ema: For torchcfm: use the averaged weights.
         heads: For torchcfm: `num_heads`, which the tensors don't show.
         head_channels: For torchcfm: `num_head_channels`. One of the two is needed, except for
             its released checkpoints.
         mixed_precision: Runs a UNet in bfloat16, on TPUs and on NVIDIA GPUs from Ampere on.
+
+    Returns:
+        `velocity(t, x)`, from noise at t = 0 to data at t = 1. Images are
+        [batch, height, width, channels] in [-1, 1]. A class-conditional model is
+        `velocity(t, x, classes)`.
+
+    Example:
+        >>> velocity = mmjax.load_flow("google/ddpm-cifar10-32")  # doctest: +SKIP
     """
-    frozen = find_flow(str(source), ema=ema, heads=heads, head_channels=head_channels)
-    return frozen.flow.velocity(mixed_precision)
+    loaded = find_flow(str(source), ema=ema, heads=heads, head_channels=head_channels)
+    return loaded.flow.velocity(mixed_precision)
 
 
 def find_flow(
@@ -65,8 +74,8 @@ def find_flow(
     """Opens the flow called `name`. `given` is the user's own flow, where `name` stands for one."""
     path = as_path(name)
     with explaining(f"Cannot load the flow {name}"):
-        is_checkpoint = path.is_file() or name in RELEASED
-        if not is_checkpoint and (not ema or heads or head_channels):
+        has_options = not ema or heads or head_channels
+        if has_options and not is_checkpoint(name):
             raise UserError("it is not a file, and ema and heads are for a torchcfm checkpoint.")
         if names_function(name):
             flow = UserFlow.load(name) if given is None else UserFlow.given(given)
@@ -76,11 +85,11 @@ def find_flow(
             return flow_of_run(path, finished_results(path), given)
         if given is not None:
             raise needless_flow(name)
-        if is_checkpoint:
+        if has_options:
             return LoadedFlow(
                 read_torchcfm(name, ema=ema, heads=heads, head_channels=head_channels)
             )
-        return LoadedFlow(read_diffusers(name))
+        return LoadedFlow(read_model(name))
 
 
 def names_function(name: str) -> bool:
@@ -114,12 +123,15 @@ def flow_of_run(
     classes = stored_classes(results)
     names = classes.names(results.get("label_names", ())) if classes else ()
     of_run = units, config, results.get("columns", ()), names
-    inputs = stage_inputs(folder) if config.flow.pretrained else {}
+    inputs = Store(folder).inputs if config.flow.pretrained else {}
     if "function" in inputs:
         if given is None:
             raise missing_flow(inputs["function"])
         flow, cond = UserFlow.given(given), fingerprint_classes(config, classes)
-        if check_flow and not same_outputs(flow.probe(units.shape, cond), inputs["probe"]):
+        shape = state_shape(results)
+        if check_flow and not same_fingerprint(
+            fingerprint(flow.field, shape, cond), inputs["probe"]
+        ):
             raise UserError(
                 f"The flow from {flow.kind} no longer gives the outputs that {workdir} was fitted "
                 "to, or is another one. Restore it, or run again."
@@ -129,9 +141,14 @@ def flow_of_run(
         raise needless_flow(workdir)
     if config.flow.pretrained:
         return LoadedFlow(NetworkFlow.load(folder / IMPORTED), *of_run)
-    net = build_net(config.flow, class_count(config, "flow", classes))
+    net = build_network(config.flow.net, class_count(config, "flow", classes))
     weights = trained_weights(net, field_arguments(units.shape), folder)
     return LoadedFlow(NetworkFlow(results["rows"][0]["flow"], net, weights, units.shape), *of_run)
+
+
+def state_shape(results: dict[str, Any]) -> tuple[int, ...]:
+    """Returns the shape of one `x` that a finished run's velocity takes."""
+    return tuple(results.get("latent_shape", results["units"]["shape"]))
 
 
 def stored_classes(results: dict[str, Any]) -> ClassList | None:

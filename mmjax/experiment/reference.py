@@ -1,26 +1,25 @@
 """How near samples are to a reference set, measured on the values that users get."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from mmjax.data.classes import ClassList
 from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
 from mmjax.experiment.features import PIXELS, Features, pixel_features
 from mmjax.metrics.frechet import Gaussian
 from mmjax.metrics.neighbours import Nearest, nearest
-from mmjax.metrics.statistics import CRITERIA, Statistics, distances, summarise
+from mmjax.metrics.statistics import Statistics, distances, summarise
 from mmjax.storage.cache import cached
-from mmjax.storage.tensors import Tensors, digest
+from mmjax.storage.tensors import Tensors
 from mmjax.training.progress import progress_bar
 
 MOST_CHECKED_FOR_COPIES = 2_000
 
 
 class ReferenceSet:
+    """The real examples that reported metrics are measured against, in given features."""
+
     def __init__(self, reference: Subset, features: Features) -> None:
         self._reference, self._features = reference, features
 
@@ -29,10 +28,6 @@ class ReferenceSet:
         """All that the reference's statistics depend on."""
         reference = {"count": len(self._reference), "digest": self._reference.digest()}
         return self._features.protocol | {"reference": reference}
-
-    def score(self, criterion: str, batches: Iterable[Examples], count: int) -> float:
-        samples = summarise(self._features.extract(batches), count)
-        return CRITERIA[criterion](samples, self._statistics)[criterion]
 
     def metrics(self, examples: Subset) -> dict[str, float]:
         found = distances(self._summarise(examples), self._statistics)
@@ -59,36 +54,6 @@ class ReferenceSet:
 
         with progress_bar("features", "examples", len(examples)) as bar:
             return summarise(self._features.extract(batches()), len(examples))
-
-
-class ClassJudge:
-    """Scores samples together with the classes that they were asked for.
-
-    A one-hot class joins the features, at the weight of their whole spread, so a sample of the
-    wrong class is far from all real ones.
-    """
-
-    def __init__(
-        self, reference: Subset, features: Features, classes: ClassList, asked: np.ndarray
-    ) -> None:
-        self._features, self._asked = features, asked
-        self._reference, self._real = reference, classes.numbers(reference)
-        self._count = len(classes.labels)
-        self.protocol = ReferenceSet(reference, features).protocol | {
-            "labels": digest({"": self._real})
-        }
-
-    def score(self, criterion: str, batches: Iterable[Examples], count: int) -> float:
-        codes, reference = self._coded_reference
-        rows = np.concatenate(list(self._features.extract(batches)))
-        samples = summarise([np.hstack([rows, codes[self._asked]])], count)
-        return CRITERIA[criterion](samples, reference)[criterion]
-
-    @cached_property
-    def _coded_reference(self) -> tuple[np.ndarray, Statistics]:
-        rows = np.concatenate(list(self._features.extract(self._reference.batches())))
-        codes = np.sqrt(rows.var(axis=0).sum()) * np.eye(self._count, dtype=rows.dtype)
-        return codes, summarise([np.hstack([rows, codes[self._real]])], len(rows))
 
 
 def find_copies(

@@ -7,20 +7,19 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from mmjax.correctors import CORRECTORS
 from mmjax.correctors.classifier import ROBUST_TERMS
 from mmjax.errors import UserError
 from mmjax.experiment.autoconfig import AUTO
 from mmjax.experiment.config.loading import flatten
-from mmjax.experiment.correctors import CORRECTORS
 from mmjax.experiment.features import FEATURES
 from mmjax.experiment.studies import STUDIES
 from mmjax.experiment.swf import TASKS
 from mmjax.flows.couplings import COUPLINGS
 from mmjax.flows.paths import PATHS
-from mmjax.metrics.statistics import CRITERIA
 from mmjax.nets import NETS
 from mmjax.sampling.presets import PRESETS
-from mmjax.search.strategies import SEARCHES
+from mmjax.search.tuning import STRATEGIES
 from mmjax.solvers import FIXED_STEP, SOLVERS
 
 Rule = tuple[Callable[[Any], bool], str]
@@ -48,7 +47,7 @@ _RULES: dict[str, Rule] = {
     "flow.path": _one_of(PATHS),
     "*.without": _one_of(ROBUST_TERMS),
     "studies": _one_of(STUDIES),
-    "schedule.search": _one_of([*SEARCHES, "whole"]),
+    "schedule.search": _one_of([*STRATEGIES, "whole"]),
     "schedule.features": (lambda value: value in ("", *FEATURES), f"one of {', '.join(FEATURES)}"),
     "schedule.grid_stride": (lambda value: 1 <= value <= 10, "from 1 to 10"),
     "diagnosis.count": (lambda value: value == 0 or 8 <= value <= 5_000, "0, or from 8 to 5,000"),
@@ -56,9 +55,9 @@ _RULES: dict[str, Rule] = {
     "data.pixel_range": (lambda v: isinstance(v, int | float) and math.isfinite(v), "numbers"),
     "*.solver": _one_of(SOLVERS),
     "*.solvers": (lambda value: value in (FIXED_STEP, *SOLVERS), f"one of {', '.join(SOLVERS)}"),
-    "correctors": _one_of(CORRECTORS),
+    "*correctors": _one_of(CORRECTORS),
     "schedule.presets": _one_of(PRESETS),
-    "schedule.metric": _one_of(CRITERIA),
+    "schedule.metric": _one_of(["fd", "kid"]),
     "evaluation.features": _one_of(FEATURES),
     "evaluation.reference": _one_of(["test", "train"]),
     **dict.fromkeys(["*.count", "*.width", "*.particles", "*.knots"], _whole(2)),

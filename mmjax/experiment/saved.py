@@ -14,18 +14,20 @@ from mmjax.data.sources import read_source
 from mmjax.data.splits import load_split
 from mmjax.data.units import Units
 from mmjax.errors import UserError, look_up
-from mmjax.experiment.candidates import Candidate, is_conditional
 from mmjax.experiment.config.loading import complete
-from mmjax.experiment.correctors import CORRECTORS, class_count
+from mmjax.experiment.context import class_count, is_conditional, taking_classes
+from mmjax.experiment.correctors import build_corrector, stored_params
 from mmjax.experiment.flow import as_sampled
-from mmjax.experiment.improving import load_correctors
-from mmjax.experiment.pretrained import flow_of_run, needless_flow, stored_classes
-from mmjax.experiment.workdir import SOURCE, finished_results
+from mmjax.experiment.pretrained import flow_of_run, needless_flow, state_shape, stored_classes
+from mmjax.experiment.search import IMPROVED
+from mmjax.experiment.workdir import SAMPLER, SOURCE, finished_results
 from mmjax.fields import Field
+from mmjax.flows.flow import as_flow
 from mmjax.pretrained.user import UserFlow
 from mmjax.sampling.sampler import Sampler
 from mmjax.sampling.source import SourceDistribution
-from mmjax.search.improved import load_improved
+from mmjax.sampling.spec import SamplerSpec
+from mmjax.search.result import load_improved
 from mmjax.storage.paths import as_path
 from mmjax.storage.samples import read_npz
 from mmjax.swf import model as sliced_flow
@@ -52,14 +54,22 @@ def load(
     row: str | None = None,
     check_flow: bool = True,
 ) -> Sampler | SlicedFlow:
-    """Returns the sampler or sliced flow that a run chose, or that of another `row`.
+    """Opens a saved sampler, or the sampler that a finished run chose.
 
     Args:
         workdir: A finished run, a folder that `share` wrote, or the file of a saved sampler.
         velocity: Your own flow, or the `module:function` that returns it. A saved sampler needs
             it, and so does a run whose flow is a function: no file chooses code to run.
-        row: The name of a row in results.json.
+        row: The name of another row in results.json, to open that sampler.
         check_flow: Refuse a velocity whose outputs are not those that the sampler was fitted to.
+
+    Returns:
+        A `Sampler`, whose samples are in the flow's units, or for a run of a sliced flow its
+        `SlicedFlow`.
+
+    Example:
+        >>> sampler = mmjax.load("runs/digits")  # doctest: +SKIP
+        >>> sampler = mmjax.load("sampler.safetensors", velocity)  # doctest: +SKIP
     """
     path = as_path(workdir)
     if not path.exists():
@@ -97,21 +107,23 @@ def open_run(
         return SavedRun(row["name"], sliced_flow.load(path), units, config, columns, names)
 
     velocity = as_sampled(config, flow_of_run(workdir, results, flow, check_flow).flow)
-    candidate = Candidate.of_row(row)
-    kinds = {entry.corrector for entry in candidate.plan}
-    conditional = any(is_conditional(config, kind) for kind in ("flow", *kinds))
-    classes = stored_classes(results) if conditional else None
-    correctors = {
-        k: CORRECTORS[k].load(config, k, class_count(config, k, classes), units.shape, folders[k])
-        for k in kinds & set(CORRECTORS)
-    }
-    if kinds - set(CORRECTORS):
-        correctors |= load_correctors(folders["improve"], velocity, check_flow)
-    points = np.zeros((0, *units.shape), np.float32) if config.flow.source else None
+    spec, shape = SamplerSpec.from_record(row), state_shape(results)
+    used = {each.corrector for each in spec.corrections}
+    classes = stored_classes(results) if is_conditional(config, *used) else None
+    velocity, correctors = taking_classes(config, velocity, bool(classes)), {}
+    for kind in used & set(folders):
+        params = stored_params(
+            config, kind, class_count(config, kind, classes), shape, folders[kind]
+        )
+        correctors[kind] = build_corrector(config, kind, params, velocity)
+    if used - set(folders):
+        found = load_improved(folders["improve"] / SAMPLER, velocity, check_flow).correctors
+        correctors |= {n: found[n.removeprefix(f"{IMPROVED}_")] for n in used - set(folders)}
+    points = np.zeros((0, *shape), np.float32) if config.flow.source else None
     if "source" in folders:
-        points = units.encode(read_npz(folders["source"] / SOURCE))
-    origin = SourceDistribution(points, classes and classes.population())
-    sampler = candidate.sampler(config, velocity, units.shape, origin, correctors)
+        points = as_flow(velocity).encode(units.encode(read_npz(folders["source"] / SOURCE)))
+    source = SourceDistribution(points, classes and classes.population())
+    sampler = spec.build(velocity, shape, source, correctors)
     return SavedRun(name, sampler, units, config, columns, names, classes)
 
 

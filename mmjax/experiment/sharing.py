@@ -5,13 +5,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from mmjax.data.units import Units
 from mmjax.errors import UserError
 from mmjax.experiment.config.loading import complete
-from mmjax.experiment.correctors import class_count
-from mmjax.experiment.network_correctors import corrector_net
-from mmjax.experiment.networks import build_net
-from mmjax.experiment.pretrained import stored_classes
+from mmjax.experiment.context import class_count
+from mmjax.experiment.correctors import stored_params
+from mmjax.experiment.pretrained import state_shape, stored_classes
 from mmjax.experiment.workdir import (
     IMPORTED,
     RESULTS,
@@ -19,20 +17,23 @@ from mmjax.experiment.workdir import (
     SOURCE,
     claim,
     finished_results,
-    stage_inputs,
 )
 from mmjax.fields import field_arguments
-from mmjax.search.improved import copy_without_data
+from mmjax.nets import build_network
+from mmjax.search.fitting import CORRECTOR_FILE
+from mmjax.search.result import copy_without_data
 from mmjax.storage.checkpoints import open_checkpoints
 from mmjax.storage.files import write_record
+from mmjax.storage.params import write_params
 from mmjax.storage.paths import as_path
 from mmjax.storage.samples import read_npz, write_npz
+from mmjax.storage.store import Store
 from mmjax.storage.tensors import read_tensors, write_tensors
 from mmjax.swf.fitting import FLOW
 from mmjax.training.loop import trained_weights
 
 # Only files that are named here are copied, so a new kind of file can't leak.
-_FITTED_FILES = {IMPORTED, FLOW, "step-*.safetensors"}
+_FITTED_FILES = (IMPORTED, FLOW)
 # These point to stages that are not copied.
 _LEFT_OUT = ("diagnosis", "studies")
 
@@ -47,6 +48,12 @@ def share(workdir: str | Path, out: str | Path, *, with_data: bool = False) -> N
         workdir: A finished run.
         out: A new or empty folder.
         with_data: Also copy the held-out points that a flow from a data set starts from.
+
+    Returns:
+        Nothing.
+
+    Example:
+        >>> mmjax.share("runs/digits", "digits-to-share")  # doctest: +SKIP
     """
     workdir, out = as_path(workdir), as_path(out)
     results = finished_results(workdir)
@@ -74,21 +81,20 @@ def _copy_stage(
     kind: str, folder: Path, out: Path, config: ConfigDict, results: dict[str, Any]
 ) -> None:
     """Each file is read and written anew, which checks it and adds any checksum that it lacks."""
-    write_record(out / "inputs.json", {"inputs": stage_inputs(folder)})
-    for pattern in _FITTED_FILES:
-        for file in folder.glob(pattern):
-            write_tensors(out / file.name, *read_tensors(file))
+    write_record(out / "inputs.json", {"inputs": Store(folder).inputs})
+    for name in (name for name in _FITTED_FILES if (folder / name).exists()):
+        write_tensors(out / name, *read_tensors(folder / name))
+    classes, shape = class_count(config, kind, stored_classes(results)), state_shape(results)
     if kind == "source":
         points = read_npz(folder / SOURCE)
         write_npz(out / SOURCE, [points], len(points))
     elif kind == "improve":
         copy_without_data(folder / SAMPLER, out / SAMPLER)
+    elif kind in config.correctors and config.method != "swf":
+        write_params(out / CORRECTOR_FILE, stored_params(config, kind, classes, shape, folder))
     elif (folder / "checkpoints").exists():
-        classes = class_count(config, kind, stored_classes(results))
-        section = config[kind]
-        net = (
-            build_net(section, classes) if kind == "flow" else corrector_net(config, kind, classes)
+        ema = trained_weights(
+            build_network(config.flow.net, classes), field_arguments(shape), folder
         )
-        example = field_arguments(Units.from_record(results["units"]).shape)
         with open_checkpoints(out / "checkpoints") as checkpoints:
-            checkpoints.save(section.train_steps, {"ema": trained_weights(net, example, folder)})
+            checkpoints.save(config.flow.train_steps, {"ema": ema})

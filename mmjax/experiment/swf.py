@@ -12,12 +12,11 @@ from jaxtyping import Shaped
 from mmjax.data.dataset import Examples
 from mmjax.experiment.context import Context
 from mmjax.experiment.masks import known_pixels
-from mmjax.experiment.scoring import Scorer
-from mmjax.experiment.workdir import PREVIEW, stage
+from mmjax.experiment.metrics import SampleMetrics, stored_row
+from mmjax.experiment.workdir import PREVIEW
 from mmjax.randomness import one_key_each
 from mmjax.sliced.space import Space
 from mmjax.sliced.stage import Points
-from mmjax.storage.files import read_record, write_record
 from mmjax.storage.samples import write_npz
 from mmjax.storage.tensors import Tensors, digest, write_tensors
 from mmjax.swf.fitting import PREVIEWS, Fitting, Ride, Settings
@@ -45,7 +44,10 @@ class SlicedRun:
             self._given = units.encode(np.resize(images, (count, *units.shape)))
 
     def results(self) -> dict[str, Any]:
-        section, scorer = self._run.config.swf, Scorer(self._run, self._run.config.evaluation.count)
+        section, metrics = (
+            self._run.config.swf,
+            SampleMetrics(self._run, self._run.config.evaluation.count),
+        )
         settings = Settings(section.particles, section.directions, section.knots)
         variants: dict[str, Any] = {"swf": {}}
         variants |= _ABLATION if section.ablation and self._run.units.images else {}
@@ -53,14 +55,14 @@ class SlicedRun:
         for name, changes in variants.items():
             seed = self._run.seed("swf")
             fitting = Fitting(self._x, self._labels, self._mask, replace(settings, **changes), seed)
-            folders[name], samples = self._samples(fitting)
-            rows.append(self._row(name, fitting, samples) | scorer.of_row(samples, self._asked))
+            folders[name], measures, samples = self._samples(fitting)
+            rows.append(self._row(name, fitting) | measures | metrics.of_row(samples, self._asked))
         networks = {name: folder.name for name, folder in folders.items()}
         unused: dict[str, Any] = {"tuning": None, "diverged": []}
-        return {"rows": rows, "chosen": "swf", **scorer.summary(), "networks": networks} | unused
+        return {"rows": rows, "chosen": "swf", **metrics.summary(), "networks": networks} | unused
 
-    def _samples(self, fitting: Fitting) -> tuple[Path, Path]:
-        """Returns the flow's folder, and the file of its new samples."""
+    def _samples(self, fitting: Fitting) -> tuple[Path, dict[str, Any], Path]:
+        """Returns the flow's folder, the time that a new sample took, and the samples' file."""
         run, count = self._run, self._run.config.evaluation.count
         keys = one_key_each(jax.random.key(run.seed("evaluation")), count)
         given = {} if self._given is None else {"images": self._given}
@@ -71,20 +73,22 @@ class SlicedRun:
             "units": run.units.record(),
             "train": run.splits.train.digest(),
         }
-        flow = stage(run.workdir, "swf", inputs | ({} if recorded else {"riders": asked}))
-        folder = stage(run.workdir, "samples", asked | {"flow": flow.name}, announce=False)
-        samples, record = folder / "samples.npz", folder / "measures.json"
+        flow = run.store.stage(
+            "swf", inputs | ({} if recorded else {"riders": asked}), announce=True
+        ).folder
         model = fitting.record(flow) if recorded else None
-        if not (record.exists() and samples.exists()):
+
+        def draw(samples: Path) -> dict[str, float]:
             space = model.space if model else fitting.space
             start = space.start(keys, self._asked, self._given)
             ride = fitting.apply(start, flow, model)
             examples = run.units.decode(space.decode(ride.points, self._given))
             write_npz(samples, [examples], count)
             if run.units.images:
-                write_tensors(folder / PREVIEW, self._pictures(space, ride, examples), {})
-            write_record(record, {"seconds": ride.seconds / count})
-        return flow, samples
+                write_tensors(samples.with_name(PREVIEW), self._pictures(space, ride, examples), {})
+            return {"seconds": ride.seconds / count}
+
+        return flow, *stored_row(run.store.stage("samples", asked | {"flow": flow.name}), draw)
 
     def _pictures(self, space: Space, ride: Ride, examples: Examples) -> Tensors:
         """Returns grids of images, each [rows, columns, ...], under their captions."""
@@ -103,7 +107,7 @@ class SlicedRun:
             pictures[caption] = np.stack([masked, examples[:PREVIEWS], originals])
         return pictures
 
-    def _row(self, name: str, fitting: Fitting, samples: Path) -> dict[str, Any]:
+    def _row(self, name: str, fitting: Fitting) -> dict[str, Any]:
         return {
             "name": name,
             "flow": "SWF",
@@ -115,7 +119,6 @@ class SlicedRun:
             "nfe": 0,
             "cost": 0,
             "baseline": None,
-            **read_record(samples.with_name("measures.json")),
         }
 
 

@@ -1,11 +1,5 @@
-"""A workdir, and the stages in it.
+"""A workdir: the names of its files, and the lock that lets one run at a time use it."""
 
-A stage's folder is named by a hash of everything that the stage depends on. So work is reused
-exactly when that is unchanged, and a changed setting leaves the earlier work where it is.
-"""
-
-import json
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,9 +8,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mmjax.errors import UserError
-from mmjax.experiment.config.loading import complete, flatten
-from mmjax.storage.files import check_format, locked, name_for, read_record, write_record
-from mmjax.storage.paths import absolute, modified
+from mmjax.experiment.config.loading import complete
+from mmjax.storage.files import check_format, locked, read_record
+from mmjax.storage.paths import absolute
 
 CONFIG, RESULTS, REPORT = "config.json", "results.json", "report.html"
 # In the stage of a flow that the run did not train.
@@ -27,8 +21,6 @@ SAMPLER = "sampler.safetensors"
 SOURCE = "points.npz"
 # Beside the samples of a sliced flow: grids of images for the report.
 PREVIEW = "pictures.safetensors"
-
-_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -68,44 +60,6 @@ def finished_results(workdir: Path) -> dict[str, Any]:
     return read_record(workdir / RESULTS)
 
 
-def stage_folder(workdir: Path, kind: str, inputs: dict[str, Any]) -> Path:
-    """Returns the folder of the stage of this `kind` that depends on exactly `inputs`."""
-    return workdir / "stages" / f"{kind}-{name_for(inputs)}"
-
-
-def stage(workdir: Path, kind: str, inputs: dict[str, Any], *, announce: bool = True) -> Path:
-    """Begins that stage, or takes it up again."""
-    folder = stage_folder(workdir, kind, inputs)
-    record = folder / "inputs.json"
-    if record.exists():
-        read_record(record)
-        status = "continuing from earlier work in"
-    else:
-        status = f"{_changes(workdir, kind, json.loads(json.dumps(inputs)))}starting in"
-        write_record(record, {"inputs": inputs})
-    if announce:
-        _log.info("%s: %s %s", kind, status, folder)
-    return folder
-
-
 def in_use(**settings: Any) -> dict[str, Any]:
     """Returns the settings that are switched on. Stages that were stored without one stay valid."""
     return {name: value for name, value in settings.items() if value}
-
-
-def stage_inputs(folder: Path) -> dict[str, Any]:
-    return read_record(folder / "inputs.json")["inputs"]
-
-
-def earlier_inputs(workdir: Path, kind: str) -> list[dict[str, Any]]:
-    """Returns the inputs of every stage of this `kind`, the newest last."""
-    records = sorted(workdir.glob(f"stages/{kind}-*/inputs.json"), key=modified)
-    return [stage_inputs(record.parent) for record in records]
-
-
-def _changes(workdir: Path, kind: str, inputs: dict[str, Any]) -> str:
-    if not (earlier := earlier_inputs(workdir, kind)):
-        return ""
-    before = dict(flatten(earlier[-1]))
-    changed = [key for key, value in flatten(inputs) if before.get(key) != value]
-    return f"differs from earlier work in {', '.join(changed)}, so "

@@ -31,10 +31,15 @@ def sinusoids(t: Float[Array, "*batch"], size: int, slowest: float = 1e-4) -> Em
 
 
 def class_embedding(classes: Classes | None, count: int, size: int) -> Embedding:
-    """A learned vector for each of `count` classes. NO_CLASS, or none given, is the zero vector."""
+    """A learned vector for each of `count` classes. NO_CLASS, or none given, is the zero vector.
+
+    In place of a class, an example may have a row of `count` weights for those vectors.
+    """
     if not count:
         raise UserError("This network knows no classes, so it takes no cond=.")
     table = nn.Embed(count, size, embedding_init=nn.initializers.normal(1), name="classes")
+    if classes is not None and jnp.issubdtype(jnp.result_type(classes), jnp.floating):
+        return classes @ table.embedding
     classes = jnp.reshape(NO_CLASS if classes is None else classes, (-1, 1))
     return jnp.where(classes == NO_CLASS, 0, table(classes[:, 0]))
 

@@ -1,110 +1,112 @@
-"""The strongest plain samplers: each solver on its even grid, and on one fitted to the flow."""
+"""The strongest plain samplers: each solver on uniform time steps, and on fitted ones."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from mmjax.errors import UserError
-from mmjax.evaluation.check import TEACHER, solver_error
 from mmjax.evaluation.evaluator import Evaluator
-from mmjax.flows.flow import as_flow
-from mmjax.sampling.sampler import Sampler
+from mmjax.sampling.spec import SamplerSpec
 from mmjax.search.problem import Problem
-from mmjax.solvers import SOLVERS
+from mmjax.search.trials import SharedNoise, Trials
+from mmjax.solvers import get_solver
 from mmjax.solvers.grids import fit_grid
-from mmjax.solvers.integrate import time_grid
+from mmjax.storage.store import Store
 from mmjax.training.batching import DivergenceError
 from mmjax.training.progress import progress_bar
 
-_GRID_PATHS = 32
+# Its samples are taken as exact. It never evaluates the velocity at t = 1.
+_TEACHER = SamplerSpec.of("midpoint", 32)
+_TEACHER_PATHS = 32
 
 
-class Ranked(NamedTuple):
-    """A plain sampler, and its FD: infinite if it diverges."""
+def most_steps(solver: str, budget: float, nfe: int) -> int:
+    """Returns the steps within `budget` for a flow of `nfe`, or 0 for an adaptive solver."""
+    per_step = get_solver(solver).nfe_per_step
+    return int(budget // (nfe * per_step)) if per_step else 0
 
-    fd: float
-    sampler: Sampler
 
+class Baselines:
+    """Ranks plain samplers by the evaluator's loss against the training examples."""
 
-class PlainSamplers:
-    def __init__(self, problem: Problem, evaluator: Evaluator) -> None:
-        self._problem, self._evaluator = problem, evaluator
-        self._paths = min(_GRID_PATHS, problem.share(20) // 4)
+    def __init__(self, problem: Problem, evaluator: Evaluator, store: Store) -> None:
+        self._nfe, self._scaling, self._store = problem.flow.nfe, evaluator.scaling, store
+        count = problem.counts.screening
+        noise = SharedNoise(problem, {}, "plain", count)
+        self._score = Trials(noise, evaluator.loss, Store(store.folder / "baselines")).score
+        self._paths = SharedNoise(problem, {}, "grid", min(_TEACHER_PATHS, count // 4))
 
-    def steps_within(self, solver: str, budget: float) -> int:
-        calls = SOLVERS[solver].nfe_per_step * as_flow(self._problem.velocity).nfe
-        return int(budget // calls)
-
-    def rank(self, solvers: Sequence[str], budget: float) -> list[Ranked]:
-        """Returns each solver at the most steps within `budget`, on its better grid, best first."""
-        counts = {solver: self.steps_within(solver, budget) for solver in solvers}
-        counts = {solver: steps for solver, steps in counts.items() if steps}
-        ranked = []
+    def ranked(
+        self, solvers: Sequence[str], budget: float, others: Sequence[SamplerSpec] = ()
+    ) -> list[SamplerSpec]:
+        """Returns each solver at the most steps within `budget`, and any `others`, best first."""
+        counts = {name: n for name in solvers if (n := most_steps(name, budget, self._nfe))}
+        specs = list(others)
         with progress_bar(f"plain samplers within {budget:.3g}", "solvers", len(counts)) as bar:
             for solver, steps in counts.items():
-                ranked.append(self._better_grid(solver, steps))
+                specs.append(self._better_grid(solver, steps))
                 bar.update()
-        return sorted((each for each in ranked if each.fd < math.inf), key=lambda each: each.fd)
+        finite = (spec for spec in dict.fromkeys(specs) if self._score(spec) < math.inf)
+        return sorted(finite, key=self._score)
 
-    def leader(self, ranked: Sequence[Ranked]) -> Sampler:
+    def leader(self, ranked: Sequence[SamplerSpec]) -> SamplerSpec:
         """Returns the first of `ranked`, or its solver with fewer steps while that is no worse."""
         if not ranked:
             raise UserError(
                 "Every solver reached NaN or infinite values. Check that the velocity goes from "
-                "noise at t = 0 to data at t = 1, and that any features= take samples beyond the "
-                "data's range, or raise the budget."
+                "noise at t = 0 to data at t = 1, and that any features= or objective= takes "
+                "samples beyond the data's range, or raise the budget."
             )
         best = ranked[0]
-        for steps in range(best.sampler.steps - 1, 0, -max(1, best.sampler.steps // 8)):
-            if (fewer := self._better_grid(best.sampler.solver, steps)).fd > best.fd:
+        for steps in range(best.steps - 1, 0, -max(1, best.steps // 8)):
+            if self._score(fewer := self._better_grid(best.solver, steps)) > self._score(best):
                 break
             best = fewer
-        return best.sampler
+        return best
 
-    def most_accurate(self, ranked: Sequence[Ranked]) -> Sampler:
-        """Returns the one whose samples are nearest to the teacher's."""
+    def most_accurate(self, ranked: Sequence[SamplerSpec]) -> SamplerSpec:
+        """Returns the sampler whose samples have the least median distance to the teacher's."""
 
-        def errors() -> list[float]:
-            return [solver_error(self._miss(each.sampler)) for each in ranked]
+        def error(spec: SamplerSpec) -> float:
+            def measure() -> dict[str, float]:
+                # The median, because a few paths always end in another mode.
+                return {"error": float(np.median(np.linalg.norm(self._misses(spec), axis=1)))}
+
+            return self._store.record("error", measure, spec.record())["error"]
 
         try:
-            return ranked[int(np.argmin(self._problem.remember("errors", errors)))].sampler
+            return min(ranked, key=error) if len(ranked) > 1 else ranked[0]
         except DivergenceError:
-            return ranked[0].sampler
+            return ranked[0]
 
-    def _better_grid(self, solver: str, steps: int) -> Ranked:
-        problem = self._problem
-        found = problem.remember(f"{solver}x{steps}", lambda: list(self._try(solver, steps)))
-        ranked = (Ranked(fd, problem.plain(solver, np.array(grid))) for fd, grid in found)
-        even = Ranked(math.inf, problem.plain(solver, time_grid(steps)))
-        return min(ranked, key=lambda each: each.fd, default=even)
+    def _better_grid(self, solver: str, steps: int) -> SamplerSpec:
+        return min(self._grids(SamplerSpec.of(solver, steps)), key=self._score)
 
-    def _try(self, solver: str, steps: int) -> Iterator[tuple[float, list[float]]]:
-        even = self._problem.plain(solver, time_grid(steps))
-        try:
-            yield self._fd(even), even.grid.tolist()
-            if steps > 1:
-                grid = fit_grid(lambda grid: self._miss(replace(even, grid=grid)).ravel(), steps)
-                yield self._fd(replace(even, grid=grid)), grid.tolist()
-        except DivergenceError:
-            return
+    def _grids(self, uniform: SamplerSpec) -> Iterator[SamplerSpec]:
+        def misses(times: Float[np.ndarray, " times"]) -> Float[np.ndarray, " errors"]:
+            return self._misses(SamplerSpec.of(uniform.solver, times)).ravel()
 
-    def _fd(self, sampler: Sampler) -> float:
-        samples = self._problem.samples(sampler, "plain", self._problem.share(20))
-        return self._evaluator.fd(self._evaluator.describe(samples), self._evaluator.training)
+        def fit() -> dict[str, list[float]]:
+            try:
+                return {"fitted": fit_grid(misses, uniform.steps).tolist()}
+            except DivergenceError:
+                return {"fitted": list(uniform.times)}
 
-    def _miss(self, sampler: Sampler) -> Float[np.ndarray, "paths *shape"]:
-        return self._standardised(sampler) - self._teacher
+        yield uniform
+        if uniform.steps > 1 and get_solver(uniform.solver).nfe_per_step:
+            times = self._store.record("grid", fit, uniform.record())["fitted"]
+            yield SamplerSpec.of(uniform.solver, times)
 
-    def _standardised(self, sampler: Sampler) -> Float[np.ndarray, "paths *shape"]:
-        return self._evaluator.scaling.encode(self._problem.samples(sampler, "grid", self._paths).x)
+    def _misses(self, spec: SamplerSpec) -> Float[np.ndarray, "paths size"]:
+        return self._standardised(spec) - self._teacher
+
+    def _standardised(self, spec: SamplerSpec) -> Float[np.ndarray, "paths size"]:
+        z = self._scaling.encode(self._paths.states(spec))
+        return z.reshape(len(z), -1)
 
     @cached_property
-    def _teacher(self) -> Float[np.ndarray, "paths *shape"]:
-        solver, steps = TEACHER
-        return self._standardised(self._problem.plain(solver, time_grid(steps)))
+    def _teacher(self) -> Float[np.ndarray, "paths size"]:
+        return self._standardised(_TEACHER)

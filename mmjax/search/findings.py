@@ -1,27 +1,39 @@
-"""What `improve` measured on the sampler that it returns."""
+"""What the search measured on the sampler that it chose."""
 
 from typing import Any, NamedTuple
 
 from mmjax.evaluation.evaluator import Scores
 
 _SCORED = ("real", "plain", "corrected")
+_SHOWN = {
+    "c2st": "C2ST",
+    "marginal": "the largest marginal distance",
+    "coverage": "the lowest coverage of a region",
+    "precision": "precision",
+    "recall": "recall",
+}
 
 
 class Findings(NamedTuple):
-    """The best plain sampler and the best corrected one, against the validation examples.
+    """The baseline and the best corrected sampler, scored against the validation examples.
 
     Attributes:
-        solver: The plain sampler's.
-        grid: The plain sampler's times.
+        solver: The baseline's solver.
+        grid: The baseline's times.
         samples: How many each sampler drew, from the same fresh noise.
-        real: The scores of training examples.
-        plain: The scores of the plain sampler.
-        corrected: The scores of the returned correction, or else of the best one that failed the
+        real: The `Scores` of the training examples, which show what is achievable.
+        plain: The `Scores` of the baseline.
+        corrected: The `Scores` of the returned sampler, or else of the best one that failed the
             check. None if no correction was worth checking.
         error: The standard error of `gain`.
-        reason: Why the plain sampler is returned, if it is.
-        gain: By how much the correction lowers the FD, with the FD's small-sample bias removed.
+        reason: Why the baseline is returned, if it is.
+        gain: By how much the correction lowers the FD, with the FD's small-sample bias removed,
+            or the objective if one was given.
         helped: Whether the correction passed the check, and is returned.
+
+    Example:
+        >>> findings = mmjax.improve(velocity, data, key=key, budget=8).findings  # doctest: +SKIP
+        >>> print(findings)  # doctest: +SKIP
     """
 
     solver: str
@@ -44,38 +56,22 @@ class Findings(NamedTuple):
         scores: dict[str, Any] = {name: record[name] and Scores(**record[name]) for name in _SCORED}
         return cls(**record | scores)
 
-    @classmethod
-    def from_format_1(cls, record: list[Any], helped: bool) -> "Findings":
-        solver, grid, samples, real, plain, corrected, error, reason = record
-        scores = Scores(*real), Scores(*plain), corrected and Scores(*corrected)
-        gain = plain[0] - corrected[0] if corrected else 0.0
-        return cls(solver, grid, samples, *scores, error, reason * (not helped), gain, helped)
-
     def __str__(self) -> str:
         plain, corrected = self.plain, self.corrected
-        text = (
-            f"The best plain sampler, {self.solver} in {len(self.grid) - 1} steps, has validation "
-            f"FD {plain.fd:.3g}, where real data has {self.real.fd:.3g}. "
+        measure, key = (
+            ("validation FD", "fd") if plain.objective is None else ("objective", "objective")
         )
-        if corrected and self.helped:
-            change = f"{self.gain:.3g} ± {self.error:.2g}"
-            return (
-                f"{text}Corrections lower that by {change}, and take {changes(plain, corrected)}."
-            )
-        return f"{text}It is returned as it is, because {self.reason}."
-
-
-def changes(before: Scores, after: Scores) -> str:
-    names = {
-        "c2st": "C2ST",
-        "marginal": "the largest marginal distance",
-        "coverage": "the lowest coverage of a region",
-        "precision": "precision",
-        "recall": "recall",
-    }
-    *others, last = (
-        f"{name} from {getattr(before, key):.2f} to {getattr(after, key):.2f}"
-        for key, name in names.items()
-        if getattr(before, key) is not None
-    )
-    return f"{', '.join(others)} and {last}"
+        text = (
+            f"The best plain sampler, {self.solver} in {len(self.grid) - 1} steps, has "
+            f"{measure} {getattr(plain, key):.3g}, "
+            f"and real data has {getattr(self.real, key):.3g}. "
+        )
+        if not (corrected and self.helped):
+            return f"{text}No correction is applied, because {self.reason}."
+        *others, last = (
+            f"{name} from {getattr(plain, key):.2f} to {getattr(corrected, key):.2f}"
+            for key, name in _SHOWN.items()
+            if getattr(plain, key) is not None
+        )
+        gain = f"{self.gain:.3g} ± {self.error:.2g}"
+        return f"{text}Corrections lower that by {gain}, and take {', '.join(others)} and {last}."

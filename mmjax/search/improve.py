@@ -1,45 +1,32 @@
-"""The search: the best plain sampler, a cheaper one with corrections, and a check between them."""
+"""`improve`: the search with its default candidates, for a flow and an array."""
 
 import logging
 import math
-import tempfile
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
+import equinox as eqx
 from jaxtyping import PRNGKeyArray, PyTree
 
-from mmjax.correctors.transport import Transport
+from mmjax.correctors.interface import Corrector, CorrectorMethod
 from mmjax.errors import UserError, look_up
 from mmjax.evaluation.evaluator import Evaluator, Extract
-from mmjax.evaluation.examples import FEWEST
 from mmjax.fields import BatchLike, Field
-from mmjax.flows.flow import as_flow, retraced
-from mmjax.pretrained.user import matching_fingerprint
-from mmjax.processes import by_leader, several
+from mmjax.flows.flow import Flow, retraced
 from mmjax.randomness import seed_of
-from mmjax.sampling.sampler import Sampler
-from mmjax.search.baselines import PlainSamplers, Ranked
-from mmjax.search.corrections import correctors, find_plans
-from mmjax.search.finals import Finals
-from mmjax.search.improved import Improved, as_literal, probe
-from mmjax.search.problem import Problem, pose
-from mmjax.search.transport import Transports
-from mmjax.search.trials import Entry
-from mmjax.solvers import FIXED_STEP, SOLVERS, solver_names
-from mmjax.storage.files import own_folder, read_record
-from mmjax.storage.paths import as_path
-from mmjax.storage.tensors import digest
-
-# The most of the budget that the flow's steps give up for a transport, and for a denoiser.
-_SHARE = 1 / 4
-_SOLVERS_TO_CORRECT = 3
-# Of the search. Work that another version began in a workdir is not taken up.
-_VERSION = 2
+from mmjax.sampling.spec import SamplerSpec
+from mmjax.search.baselines import most_steps
+from mmjax.search.candidates import default_methods, propose
+from mmjax.search.fitting import Fitter, get_method, identity, method_name
+from mmjax.search.problem import check_counts, pose
+from mmjax.search.result import ImprovedSampler, conditions_structure
+from mmjax.search.search import VERSION, Search
+from mmjax.solvers import FIXED_STEP, get_solver, solver_names
+from mmjax.storage.store import locked_stage
+from mmjax.training.batching import apply_in_batches
 
 _log = logging.getLogger(__name__)
 
@@ -52,132 +39,154 @@ def improve(
     budget: float,
     cond: PyTree | None = None,
     source: BatchLike | None = None,
-    features: Extract | None = None,
     validation: BatchLike | tuple[BatchLike, PyTree] | None = None,
+    solvers: Sequence[str] = (FIXED_STEP,),
+    correctors: Sequence[str | CorrectorMethod | Corrector] | None = None,
+    features: Extract | None = None,
+    objective: Callable[..., float] | None = None,
     workdir: str | Path | None = None,
     count: int = 20_000,
     batch_size: int = 128,
-    solvers: Sequence[str] = (FIXED_STEP,),
-) -> Improved:
-    """Returns the best sampler of a frozen flow that costs at most `budget` evaluations of it.
+) -> ImprovedSampler:
+    """Finds the best sampler of a frozen flow that costs at most `budget` evaluations of it.
+
+    It first finds the best plain sampler, the baseline. It then fits correctors to `data`, and
+    tunes their schedule. A corrected sampler is returned only if it beats the baseline on held-out
+    examples and fresh noise, and is no worse in measures that tuning did not optimise.
 
     Args:
-        velocity: The flow, from t = 0 to data at t = 1.
-        data: A batch of what it should make, in its own space and of any shape.
-        key: The source of all noise in the search.
-        budget: The most that a sample may cost, corrections included.
+        velocity: The flow, `velocity(t, x)`, from noise at t = 0 to data at t = 1.
+        data: [examples, *shape], floating-point examples of what the flow should generate.
+        key: The source of all randomness.
+        budget: The most that one sample may cost, in NFE, with the FLOPs of its corrections.
         cond: A batched pytree with each example's conditions, if the flow takes any.
-        source: Points that the flow starts from, if not standard normal noise. As many as there
-            are examples stay paired with their conditions.
-        features: Maps a NumPy batch to the rows in which it is judged.
-        validation: Held-out examples, or with `cond` a pair of those and their conditions.
-            By default, 15% of `data`.
+        source: [points, *shape] that the flow starts from, if not standard normal noise. If there
+            is one point for each example, each stays paired with that example's conditions.
+        validation: Held-out examples, or with `cond` a pair of examples and their conditions.
+            By default, 15% of `data` is held out.
+        solvers: Names in `SOLVERS` to choose from. "fixed_step" means all but the adaptive ones.
+        correctors: What to try: names in `CORRECTORS`, methods with settings, or results of
+            `fit_corrector`. The default is "sliced", and for images also the flow as a denoiser.
+            With an empty list, the baseline is returned.
+        features: Maps a NumPy batch of samples to [batch, features], in which samplers are compared
+            by the Fréchet distance (FD). The default is the data's principal components.
+        objective: Your own measure to minimise, in place of the FD. `objective(samples)`, or with
+            conditions `objective(samples, cond)`, returns a number for a NumPy batch.
         workdir: A folder in which the search resumes after a kill.
-        count: The samples, and the most examples, that the transport is fitted to. All the work
-            is in proportion to it.
+        count: The samples, and the most examples, that correctors are fitted to. The time that the
+            search takes is in proportion to it.
         batch_size: The most samples that are solved at once.
-        solvers: The solvers to choose from.
+
+    Returns:
+        An `ImprovedSampler`. Call it as `sampler(key, count)`. Its `findings` say what was
+        measured, and `save` writes it to a file.
+
+    Example:
+        >>> sampler = mmjax.improve(velocity, data, key=key, budget=8)  # doctest: +SKIP
+        >>> sampler(key, 64).shape, sampler.cost <= 8  # doctest: +SKIP
+        ((64, 2), True)
     """
-    check_settings(as_flow(velocity).nfe, budget, count, batch_size, solvers)
-    if several() and not workdir:
-        raise UserError("With several processes, improve needs a workdir= that all of them see.")
-    problem = pose(
-        retraced(velocity), data, cond, source, validation, count, batch_size, seed_of(key)
+    flow = retraced(velocity)
+    solvers = check_settings(flow.nfe, budget, count, batch_size, solvers, correctors)
+    problem, fitting_source = pose(
+        flow, data, cond, source, validation, count, batch_size, seed_of(key)
     )
-    outputs = probe(problem.velocity, problem.shape, problem.fitting)
-    evaluator = Evaluator(problem.data, problem.validation, features, batch_size)
+    features, objective = (on_decoded(flow, each, batch_size) for each in (features, objective))
+    evaluator = Evaluator(problem.data, problem.validation, features, batch_size, objective)
+    if correctors is None:
+        correctors = default_methods(evaluator.spatial, budget, flow.nfe)
+    methods = _by_name(correctors, flow)
     try:
-        as_literal(problem.data.cond)
+        conditions_structure(problem.data.cond)
     except UserError as error:
         _log.warning("The result can be used, but not saved. %s", error)
-    solvers = solver_names(solvers)
-    inputs = {"probe": outputs, "budget": float(budget), "solvers": solvers, "version": _VERSION}
-    if workdir:
-        records = sorted(as_path(workdir).glob("improve-*/probe.json"))
-        earlier = (read_record(path)["value"] for path in records)
-        inputs |= _identity(problem, evaluator) | {"probe": matching_fingerprint(outputs, earlier)}
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        own_folder(workdir or scratch, "improve", by_leader(lambda: inputs)) as folder,
-    ):
-        problem = replace(problem, folder=folder)
-        problem.remember("probe", lambda: inputs["probe"])
-        sampler = _search(problem, evaluator, budget, solvers)
-    _log.log(logging.INFO if sampler.findings.helped else logging.WARNING, "%s", sampler.findings)
-    return sampler
 
+    inputs = {
+        "budget": float(budget),
+        "solvers": solvers,
+        "count": int(count),
+        "seed": problem.seed,
+    }
+    inputs["correctors"] = {name: _description(each) for name, each in methods.items()}
+    fitted = [each.params for each in methods.values() if isinstance(each, Corrector)]
+    arrays = problem.data, problem.validation, problem.source, eqx.filter(fitted, eqx.is_array)
+    inputs |= identity(
+        workdir, "improve", flow, problem.shape, fitting_source, arrays, evaluator.fingerprint()
+    )
+    with locked_stage(workdir, "improve", inputs, VERSION) as store:
+        search = Search(problem, evaluator, store)
+        fitter = Fitter(flow, problem.data, fitting_source, count, batch_size, problem.seed, store)
 
-def _search(problem: Problem, evaluator: Evaluator, budget: float, solvers: list[str]) -> Improved:
-    plains, finals = PlainSamplers(problem, evaluator), Finals(problem, evaluator)
-    ranked = plains.rank(solvers, budget)
-    plain = finals.best_plain(plains.leader(ranked), plains.most_accurate(ranked))
-    base, plans, transport, fields = plain, [], None, {}
-    reason = "it already scores as real data does"
-    if not finals.looks_real(plain):
-        transports = Transports(problem, evaluator.spatial)
-        base, transport = _base(problem, plains, transports, ranked, plain, budget)
-        fields = correctors(problem.velocity, transport)
-        found = problem.remember(
-            "plans", lambda: find_plans(problem, evaluator, base, fields, budget, plain)
-        )
-        plans = [tuple(Entry(*entry) for entry in plan) for plan in found]
-        reason = "no correction helps"
-        if not transport:
-            reason = "beside this flow's FLOPs, a transport costs more than the budget leaves"
-    plan, findings = finals.best_plan(plain, base, fields, plans, reason)
-    chosen = replace(base if plan else plain, source=problem.fitting)
-    return Improved.of(chosen, plan, transport, findings)
+        baseline = search.baseline(solvers, budget)
+        finalists: list[SamplerSpec] = []
+        if not methods:
+            reason = "no corrector was asked for"
+        elif not objective and search.looks_real(baseline):
+            reason = "it already scores as real data does"
+        else:
+            finalists, reason = propose(search, fitter, methods, baseline, solvers, budget)
+        chosen, findings = search.choose(finalists, baseline, reason)
 
-
-def _base(
-    problem: Problem,
-    plains: PlainSamplers,
-    transports: Transports,
-    ranked: list[Ranked],
-    plain: Sampler,
-    budget: float,
-) -> tuple[Sampler, Transport | None]:
-    """Returns the best plain sampler that leaves room for corrections, and its transport."""
-    # A denoiser is a call of the flow and a little arithmetic.
-    denoising = 1.01 * as_flow(problem.velocity).nfe
-    # Its noise levels suit images. A table gains more from another step of the solver.
-    reserved = transports.spatial and denoising <= 1.02 * _SHARE * budget
-    left = budget - denoising if reserved else budget
-    room = left - transports.affordable(_SHARE * budget)[1]
-    base = plain
-    if plain.cost > room:
-        leaders = [
-            each.sampler.solver for each in ranked if plains.steps_within(each.sampler.solver, room)
-        ]
-        base = next(
-            iter(plains.rank(leaders[:_SOLVERS_TO_CORRECT], room)), Ranked(0, plain)
-        ).sampler
-    stages, _ = transports.affordable(left - base.cost)
-    return base, None if stages is None else transports.fitted(base, stages)
+    _log.log(logging.INFO if findings.helped or not methods else logging.WARNING, "%s", findings)
+    return ImprovedSampler.of(
+        chosen, flow, problem.shape, fitting_source, search.correctors, findings
+    )
 
 
 def check_settings(
-    calls: int, budget: float, count: int, batch_size: int, solvers: Sequence[str]
-) -> None:
-    """`calls` are those of the flow in one evaluation of the velocity."""
-    if isinstance(solvers, str) or not solvers:
-        raise UserError(f"solvers must be a list of names, not {solvers!r}.")
-    methods = (
-        look_up({n: SOLVERS[n] for n in solver_names([FIXED_STEP])}, name, "solver")
-        for name in solver_names(solvers)
-    )
-    least = calls * min(method.nfe_per_step for method in methods)
+    nfe: int,
+    budget: float,
+    count: int,
+    batch_size: int,
+    solvers: Sequence[str],
+    correctors: Sequence[Any] | None,
+) -> list[str]:
+    """Returns the solvers' names. `nfe` is that of one call of the velocity."""
+    if isinstance(solvers, str) or not solvers or not all(isinstance(s, str) for s in solvers):
+        raise UserError(f"solvers must be a list of names in mmjax.SOLVERS, not {solvers!r:.80}.")
+    per_step = {name: get_solver(name).nfe_per_step or 0 for name in solver_names([FIXED_STEP])}
+    least = nfe * min(look_up(per_step, name, "solver") for name in solver_names(solvers))
     if not (isinstance(budget, Real) and least <= budget < math.inf):
+        raise UserError(f"budget must be a number from {least} up, for one step, not {budget!r}.")
+    check_counts(count, batch_size)
+    if not isinstance(correctors, list | tuple | None):
+        raise UserError(f'correctors must be a list, such as ["score"], not {correctors!r:.80}.')
+    for each in correctors or ():
+        if (each.method if isinstance(each, Corrector) else get_method(each)).adds_classes:
+            raise UserError("improve takes no class guidance, which no plain sampler can match.")
+    bases = {each.base for each in correctors or () if isinstance(each, Corrector)}
+    if len(bases) > 1 or any(base.steps > most_steps(base.solver, budget, nfe) for base in bases):
         raise UserError(
-            f"budget must be a number from {least} up, which buys a step, not {budget!r}."
+            "Fitted correctors must be for one fixed-step solver and one grid, within the budget, "
+            f"but are for {', '.join(base.solver_name for base in bases)}."
         )
-    for name, value, lowest in [("count", count, 2 * FEWEST), ("batch_size", batch_size, 1)]:
-        if not isinstance(value, int | np.integer) or value < lowest:
-            raise UserError(f"{name} must be a whole number from {lowest} up, not {value!r}.")
+    return [name for name in per_step if name in solver_names(solvers)]
 
 
-def _identity(problem: Problem, evaluator: Evaluator) -> dict[str, Any]:
-    features = evaluator.validation.described.features[:FEWEST]
-    parts = problem.data, problem.validation, problem.fitting, problem.judging, features
-    arrays = {str(n): np.asarray(part) for n, part in enumerate(jax.tree.leaves(parts))}
-    return {"arrays": digest(arrays), "count": problem.count, "seed": problem.seed}
+def _by_name(
+    correctors: Sequence[str | CorrectorMethod | Corrector], flow: Flow
+) -> dict[str, CorrectorMethod | Corrector]:
+    """Names each by its method. The second of one method gets the ending _2, and so on."""
+    named: dict[str, CorrectorMethod | Corrector] = {}
+    for each in correctors:
+        method = each.method if isinstance(each, Corrector) else get_method(each)
+        names = (method_name(method) + f"_{n}" * (n > 1) for n in range(1, len(correctors) + 1))
+        name = next(name for name in names if name not in named)
+        fitted = isinstance(each, Corrector) and replace(
+            each, field=method.build(each.params, flow)
+        )
+        named[name] = fitted or method
+    return named
+
+
+def _description(corrector: CorrectorMethod | Corrector) -> dict[str, Any]:
+    if isinstance(corrector, Corrector):
+        return _description(corrector.method) | {"base": corrector.base.record()}
+    return asdict(corrector) | {"version": corrector.version}
+
+
+def on_decoded(flow: Flow, function: Callable[..., Any] | None, batch_size: int) -> Any:
+    """The search works on latents, and a user's functions take examples."""
+    if function is None or not flow.has_latents:
+        return function
+    return lambda x, *cond: function(apply_in_batches(flow.decode, x, batch_size), *cond)

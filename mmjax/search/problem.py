@@ -1,11 +1,9 @@
-"""What `improve` is given: checked, split, and with a folder in which its work resumes."""
+"""What a search is given: a flow, real examples, and the noise that its samples start from."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,66 +11,58 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from mmjax.errors import UserError
 from mmjax.evaluation.examples import FEWEST, Examples
-from mmjax.fields import BatchLike, Field, are_classes
+from mmjax.fields import BatchLike, are_classes
+from mmjax.flows.fingerprint import fingerprint
+from mmjax.flows.flow import Flow
 from mmjax.randomness import derive_seed
 from mmjax.sampling.cost import flops_per_nfe
-from mmjax.sampling.sampler import Sampler
 from mmjax.sampling.source import SourceDistribution
-from mmjax.solvers.interface import Grid
-from mmjax.storage.files import remembered
-from mmjax.training.batching import sample_batches
+from mmjax.training.batching import apply_in_batches
 
-# More samples make every comparison surer, and a flow of fewer FLOPs than this can afford them.
-_CHEAP, _MORE_IF_CHEAP = 10**7, 5
+# More samples make every comparison more certain, and a flow of fewer FLOPs can afford them.
+_CHEAP_FLOPS, _MORE_IF_CHEAP = 10**7, 5
 
 _log = logging.getLogger(__name__)
 
 
+class Counts(NamedTuple):
+    """The samples that rank a plain sampler, that score a trial, and that the check draws."""
+
+    screening: int
+    trial: int
+    check: int
+
+
 @dataclass(frozen=True)
 class Problem:
-    """Correctors are fitted to `data`, with samples from `fitting`. Trials start from `judging`."""
+    """All arrays are in the space that the velocity works in.
 
-    velocity: Field
+    Attributes:
+        data: The examples that correctors are fitted to, and that trials are scored against.
+        validation: Held-out examples, for the check alone.
+        source: What the samples that are scored start from.
+        as_delivered: Turns samples into what users get, such as rounded pixels, before scoring.
+    """
+
+    flow: Flow
     data: Examples
     validation: Examples
-    fitting: SourceDistribution
-    judging: SourceDistribution
-    count: int
+    source: SourceDistribution
+    counts: Counts
     batch_size: int
     seed: int
-    folder: Path = Path()
+    as_delivered: Callable[[np.ndarray], np.ndarray] = lambda x: x
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.data.x.shape[1:]
 
-    @cached_property
-    def flops_per_nfe(self) -> float:
-        return flops_per_nfe(self.velocity, self.shape, self.judging.conditions)
-
     def key(self, purpose: str) -> PRNGKeyArray:
         return jax.random.key(derive_seed(self.seed, purpose))
 
-    def plain(self, solver: str, grid: Grid) -> Sampler:
-        return Sampler(self.velocity, self.shape, grid, solver, source=self.judging)
-
-    def samples(self, sampler: Sampler, purpose: str, count: int) -> Examples:
-        key = self.key(purpose)
-        batches = sample_batches(partial(sampler.draw, key), count, self.batch_size)
-        return Examples(np.concatenate(list(batches)), sampler.source.cond(key, count))
-
-    def share(self, divisor: int) -> int:
-        """Returns that part of `count`, but no more samples than there are points to start from."""
-        more = _MORE_IF_CHEAP if self.flops_per_nfe < _CHEAP else 1
-        wanted, starts = max(more * self.count // divisor, 2 * FEWEST), self.judging.points
-        return wanted if starts is None else min(wanted, len(starts))
-
-    def remember(self, name: str, compute: Callable[[], Any]) -> Any:
-        return remembered(self.folder / f"{name}.json", compute)
-
 
 def pose(
-    velocity: Field,
+    flow: Flow,
     data: BatchLike,
     cond: PyTree | None,
     source: BatchLike | None,
@@ -80,45 +70,72 @@ def pose(
     count: int,
     batch_size: int,
     seed: int,
-) -> Problem:
-    """Checks and splits the arguments of `improve`."""
-    fitted, held = _split(Examples.checked("data", data, cond), validation, count)
-    # All the classes, since a rare one may be missing from the examples that are fitted to.
-    fitting = judging = SourceDistribution(None, cond if are_classes(cond) else fitted.cond)
-    parts = {"data": fitted, "validation": held}
+) -> tuple[Problem, SourceDistribution]:
+    """Checks and splits the arguments of `improve`. Also returns the source for fitting."""
+    if validation is not None:
+        if isinstance(validation, tuple) != (cond is not None):
+            raise UserError(
+                "validation= is a pair (examples, conditions) with cond=, else a batch."
+            )
+        held_x, held_cond = validation if cond is not None else (validation, None)
+        validation = encoded(flow, "validation", held_x, held_cond, batch_size)
+    training, held = _split(encoded(flow, "data", data, cond, batch_size), validation, count)
+    # All the classes, since a rare one may be missing from the training examples.
+    fitting = scoring = SourceDistribution(None, cond if are_classes(cond) else training.cond)
+    parts = {"data": training, "validation": held}
     if source is not None:
         paired = cond if np.shape(source)[:1] == np.shape(data)[:1] else None
         first, second = Examples.checked("source", source, paired).split(count)
-        fitting, judging = (
-            SourceDistribution(each.x, fitted.cond if paired is None else each.cond)
+        fitting, scoring = (
+            SourceDistribution(each.x, training.cond if paired is None else each.cond)
             for each in (first, second)
         )
         parts |= {"source": first, "the 15% of source that is held out": second}
+    shape = training.x.shape[1:]
     for name, part in parts.items():
-        if len(part.x) < FEWEST or part.x.shape[1:] != fitted.x.shape[1:]:
+        if len(part.x) < FEWEST or part.x.shape[1:] != shape:
             raise UserError(
-                f"improve needs {FEWEST} or more examples of shape {fitted.x.shape[1:]} in {name}, "
+                f"improve needs {FEWEST} or more examples of shape {shape} in {name}, "
                 f"but has {part.x.shape}."
             )
-    if _layout(held.cond) != _layout(fitted.cond):
+    if _layout(held.cond) != _layout(training.cond):
         raise UserError("The conditions of validation must have the structure and shapes of cond.")
-    return Problem(velocity, fitted, held, fitting, judging, int(count), batch_size, seed)
+    # This names a velocity that can't be traced, before anything else traces it.
+    fingerprint(flow.velocity, shape, scoring.conditions)
+    counts = _counts(count, flow, shape, scoring)
+    return Problem(flow, training, held, scoring, counts, batch_size, seed), fitting
 
 
-def _split(data: Examples, validation: Any, count: int) -> tuple[Examples, Examples]:
-    """Returns examples to fit to and held-out ones. No example is among both."""
+def check_counts(count: int, batch_size: int) -> None:
+    for name, value, lowest in [("count", count, 2 * FEWEST), ("batch_size", batch_size, 1)]:
+        if not isinstance(value, int | np.integer) or value < lowest:
+            raise UserError(f"{name} must be a whole number from {lowest} up, not {value!r}.")
+
+
+def encoded(flow: Flow, name: str, x: BatchLike, cond: PyTree, batch_size: int) -> Examples:
+    """Returns a user's examples, checked, in the space that the velocity works in."""
+    x = apply_in_batches(flow.encode, x, batch_size) if flow.has_latents else x
+    return Examples.checked(name, x, cond)
+
+
+def _counts(count: int, flow: Flow, shape: tuple[int, ...], source: SourceDistribution) -> Counts:
+    cheap = flops_per_nfe(flow, shape, source.conditions) < _CHEAP_FLOPS
+    total = count * (_MORE_IF_CHEAP if cheap else 1)
+    most = total if source.points is None else len(source.points)
+    return Counts(*(min(max(total // part, 2 * FEWEST), most) for part in (20, 10, 5)))
+
+
+def _split(data: Examples, validation: Examples | None, count: int) -> tuple[Examples, Examples]:
+    """Returns training examples and held-out ones. No example is among both."""
     if validation is None:
         return data.split(count)
-    if isinstance(validation, tuple) != (data.cond is not None):
-        raise UserError("validation= is a pair (examples, conditions) with cond=, else a batch.")
-    given = Examples.checked("validation", *(validation if data.cond is not None else [validation]))
-    fitted, given = data.at_most(count), given.at_most(count)
+    training, given = data.at_most(count), validation.at_most(count)
     # `pose` refuses examples of another shape.
-    held = given.unseen_in(fitted) if given.x.shape[1:] == fitted.x.shape[1:] else given
+    held = given.unseen_in(training) if given.x.shape[1:] == training.x.shape[1:] else given
     if len(held.x) < max(len(given.x) / 2, min(FEWEST, len(given.x))):
         _log.warning("validation= repeats the data, so part of the data is held out instead.")
         return data.split(count)
-    return fitted, held
+    return training, held
 
 
 def _layout(cond: PyTree) -> PyTree:

@@ -1,162 +1,142 @@
-"""Scoring candidate schedules, all on the same noise."""
+"""Trials: many samplers' samples from the same noise, and their scores."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+import math
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray, PyTree
+from jaxtyping import Float, PyTree
 
+from mmjax.evaluation.examples import Examples
 from mmjax.fields import Batch, Field
-from mmjax.processes import by_leader
 from mmjax.randomness import sample_keys
 from mmjax.sampling.sampler import Sampler
-from mmjax.sampling.schedule import Correction
+from mmjax.sampling.spec import CorrectionSpec, SamplerSpec
+from mmjax.search.problem import Problem
 from mmjax.solvers import has_history
-from mmjax.storage.files import read_record, write_record
+from mmjax.storage.files import read_record
+from mmjax.storage.store import Store
 from mmjax.training.batching import DivergenceError, even_batch_size, finite, map_batches
 
 States: TypeAlias = Float[np.ndarray, "count *shape"]
 
 
-class Entry(NamedTuple):
-    """A correction whose corrector is given by name, so that it can be stored and compared."""
+class SharedNoise:
+    """Draws `count` samples of any sampler from one noise, which the word `purpose` seeds.
 
-    corrector: str
-    step: int
-    alpha: float
-    beta: float = 0.0
-
-
-Plan: TypeAlias = tuple[Entry, ...]
-
-
-def with_plan(sampler: Sampler, correctors: Mapping[str, Field], plan: Plan) -> Sampler:
-    corrections = (Correction(e.step, correctors[e.corrector], e.alpha, e.beta) for e in plan)
-    return replace(sampler, corrections=tuple(corrections))
-
-
-def read_trials(path: Path) -> dict[Plan, float]:
-    trials = read_record(path)["trials"] if path.exists() else []
-    # JSON has no infinity, so a plan that diverged is stored with no score.
-    return {tuple(Entry(*e) for e in plan): np.inf if s is None else s for plan, s in trials}
-
-
-class PlanSamples:
-    """Draws samples of a sampler's plans from one noise. Plans share the solve before they part."""
+    Samplers that agree up to some time share the solve up to there.
+    """
 
     def __init__(
-        self,
-        sampler: Sampler,
-        correctors: Mapping[str, Field],
-        key: PRNGKeyArray,
-        count: int,
-        batch_size: int,
+        self, problem: Problem, correctors: Mapping[str, Field], purpose: str, count: int
     ) -> None:
-        self.sampler, self._correctors = sampler, correctors
-        self._key, self._indices = key, np.arange(count)
-        self.cond = sampler.source.cond(key, count)
-        self._batch_size = even_batch_size(count, batch_size)
-        self._arrival = lru_cache(maxsize=sampler.steps + 2)(self._solve_to)
+        self._problem, self._correctors, self._key = problem, correctors, problem.key(purpose)
+        self._indices, self._cond = np.arange(count), problem.source.cond(self._key, count)
+        self._batch_size = even_batch_size(count, problem.batch_size)
+        self._arrival = lru_cache(maxsize=12)(self._solve_to)
         self._last_move = lru_cache(maxsize=4)(self._move_at_the_end)
 
-    def relative_move(self, plan: Plan, corrector: str, step: int) -> float:
-        """Returns how far an alpha of 1 moves the samples that reach `step`, over their spread."""
-        if step == self.sampler.steps:
-            x, moves = self._last_move(plan, corrector)
+    def samples(self, spec: SamplerSpec, shared: int = 0) -> Examples:
+        """The solve up to step `shared` is kept for other samplers."""
+        return Examples(self._problem.as_delivered(self.states(spec, shared)), self._cond)
+
+    def relative_move(self, spec: SamplerSpec, corrector: str, step: int) -> float:
+        """Returns the RMS displacement of the samples that reach `step`, over their spread."""
+        if step == spec.steps:
+            x, moves = self._last_move(spec, corrector)
         else:
-            x = self._arrival(_before(plan, step), step)
-            moves = self._move(x, corrector, step)
+            x = self._arrival(_before(spec, step), step)
+            moves = self._move(spec, x, corrector, step)
         return float(np.sqrt(np.mean(moves**2) / np.mean(x.var(axis=0))))
 
-    def samples(self, plan: Plan, changed: int = 0) -> States:
-        """At the last time, another alpha needs no call of the corrector."""
-        last = self.sampler.steps
-        plan = tuple(sorted(plan, key=lambda entry: entry.step == last))
-        if plan and plan[-1].step == last:
-            x, moves = self._last_move(plan[:-1], plan[-1].corrector)
+    def states(self, spec: SamplerSpec, shared: int = 0) -> States:
+        corrections = sorted(spec.corrections, key=lambda each: each.step == spec.steps)
+        if corrections and (final := corrections[-1]).step == spec.steps:
+            # At the last time, another alpha needs no call of the corrector.
+            x, moves = self._last_move(spec.with_corrections(*corrections[:-1]), final.corrector)
             with np.errstate(over="ignore"):
-                return finite(x + np.float32(plan[-1].alpha) * moves)
-        if changed == last:
-            return self._arrival(plan, last)
-        start = self._resumable(plan, changed)
-        return self._run(plan, self._arrival(_before(plan, start), start), start)
+                return finite(x + np.float32(final.alpha) * moves)
+        if shared == spec.steps or not corrections:
+            return self._arrival(spec, spec.steps)
+        return self._run(spec, shared, None)
 
-    def _move_at_the_end(self, plan: Plan, corrector: str) -> tuple[States, States]:
-        x = self.samples(plan, self.sampler.steps)
-        return x, self._move(x, corrector, self.sampler.steps)
+    def _move_at_the_end(self, spec: SamplerSpec, corrector: str) -> tuple[States, States]:
+        x = self.states(spec, spec.steps)
+        return x, self._move(spec, x, corrector, spec.steps)
 
-    def _move(self, x: States, corrector: str, step: int) -> States:
-        unit = self._corrected((Entry(corrector, step, 1.0),))
+    def _move(self, spec: SamplerSpec, x: States, corrector: str, step: int) -> States:
+        unit = self._sampler(spec.with_corrections(CorrectionSpec(corrector, step, 1.0)))
         return self._map(partial(unit.correct_at, step=step), x) - x
 
-    def _solve_to(self, plan: Plan, step: int) -> States:
-        if step == 0:
-            start = self.sampler.source.start(self._key, self._indices, self.sampler.shape)
-            return np.asarray(start.x)
-        earlier = self._resumable(plan, step - 1)
-        return self._run(plan, self._arrival(_before(plan, earlier), earlier), earlier, step)
+    def _solve_to(self, spec: SamplerSpec, step: int) -> States:
+        if step > 0:
+            return self._run(spec, max((each.step for each in spec.corrections), default=0), step)
+        return np.asarray(
+            self._problem.source.start(self._key, self._indices, self._problem.shape).x
+        )
 
-    def _resumable(self, plan: Plan, step: int) -> int:
-        """A multistep solve can be taken up only where a correction makes it start afresh."""
-        if not has_history(self.sampler.solver):
-            return step
-        return 0
+    def _run(self, spec: SamplerSpec, start: int, stop: int | None) -> States:
+        # Only x is kept at an arrival, so a solver with history must start from the noise.
+        start = 0 if has_history(spec.solver) else start
+        # All samplers have the same noise, so it is kept under one key.
+        x = self._arrival(_before(spec, start) if start else _ANY, start)
+        return self._map(partial(self._sampler(spec).run, start=start, stop=stop), x)
 
-    def _corrected(self, plan: Plan) -> Sampler:
-        return with_plan(self.sampler, self._correctors, plan)
-
-    def _run(self, plan: Plan, x: States, start: int, stop: int | None = None) -> States:
-        return self._map(partial(self._corrected(plan).run, start=start, stop=stop), x)
+    def _sampler(self, spec: SamplerSpec) -> Sampler:
+        problem = self._problem
+        return spec.build(problem.flow, problem.shape, problem.source, self._correctors)
 
     def _map(self, move: Callable[..., Batch], x: States) -> States:
         def run(x: Batch, indices: jax.Array, cond: PyTree | None) -> Batch:
             return move(x, sample_keys(self._key, indices), cond=cond)
 
-        batches = map_batches(run, x, self._indices, self.cond, batch_size=self._batch_size)
+        batches = map_batches(run, x, self._indices, self._cond, batch_size=self._batch_size)
         return np.concatenate(list(batches))
 
 
-class Trials(PlanSamples):
-    """Scores plans by `judge` (lower is better), and keeps the scores in `path` to resume from.
-
-    Searches try no alpha beyond `largest_alpha`, of either sign.
-    """
+class Trials:
+    """Scores samplers by the `loss` of their samples, and keeps each score in `store`."""
 
     def __init__(
         self,
-        sampler: Sampler,
-        correctors: Mapping[str, Field],
-        judge: Callable[[Iterable[States]], float],
-        *,
-        key: PRNGKeyArray,
-        count: int,
-        batch_size: int,
-        path: Path,
+        noise: SharedNoise,
+        loss: Callable[[Examples], float],
+        store: Store,
         on_trial: Callable[[], object] = lambda: None,
-        largest_alpha: float = np.inf,
     ) -> None:
-        super().__init__(sampler, correctors, key, count, batch_size)
-        self._judge, self.largest_alpha = judge, largest_alpha
-        self.path, self._scores, self._on_trial = path, read_trials(path), on_trial
+        self.noise, self.store, self._loss, self.on_trial = noise, store, loss, on_trial
+        self._scores: dict[SamplerSpec, float] = {}
 
-    def score(self, plan: Plan, changed: int = 0) -> float:
-        """Returns the score of `plan`. The solve up to step `changed` is shared between plans."""
-        if plan not in self._scores:
+    def score(self, spec: SamplerSpec, shared: int = 0) -> float:
+        """Lower is better, and a sampler that diverges scores infinity."""
+
+        def measure() -> dict[str, float | None]:
+            self.on_trial()
             try:
-                score = self._judge([self.samples(plan, changed)])
-                # Hosts that round otherwise would go on to other trials.
-                self._scores[plan] = by_leader(lambda: score)
+                return {"score": self._loss(self.noise.samples(spec, shared))}
             except DivergenceError:
-                self._scores[plan] = np.inf
-            trials = [(p, s if np.isfinite(s) else None) for p, s in self._scores.items()]
-            write_record(self.path, {"trials": trials})
-            self._on_trial()
-        return self._scores[plan]
+                return {"score": None}
+
+        if spec not in self._scores:
+            self._scores[spec] = _score(self.store.record("trial", measure, spec.record()))
+        return self._scores[spec]
 
 
-def _before(plan: Plan, step: int) -> Plan:
-    return tuple(entry for entry in plan if entry.step < step)
+def read_trials(folder: Path) -> dict[SamplerSpec, float]:
+    records = map(read_record, sorted(folder.glob("trial-*.json")))
+    return {SamplerSpec.from_record(record): _score(record) for record in records}
+
+
+def _score(record: dict) -> float:
+    # JSON has no infinity.
+    return math.inf if record["score"] is None else record["score"]
+
+
+def _before(spec: SamplerSpec, step: int) -> SamplerSpec:
+    return spec.with_corrections(*(each for each in spec.corrections if each.step < step))
+
+
+_ANY = SamplerSpec.of("euler", 1)

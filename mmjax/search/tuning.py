@@ -1,103 +1,162 @@
-"""A greedy search for a corrector's schedule, starting from no correction."""
+"""Tuning a schedule: which corrector to apply at which times, with which alpha and beta."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from mmjax.search.trials import Entry, Plan, Trials
+import numpy as np
 
-# Useful alphas differ by orders of magnitude between correctors, so the search starts from the
-# alpha that moves samples by this share of their spread.
+from mmjax.sampling.spec import CorrectionSpec, SamplerSpec
+from mmjax.search.trials import Trials
+
+# The steps at which each corrector may be applied, by its name.
+Choices: TypeAlias = Mapping[str, Sequence[int]]
+# Samplers, each with the ending of its row's name.
+Found: TypeAlias = Iterator[tuple[str, SamplerSpec]]
+
+# Useful alphas differ by orders of magnitude between correctors, so tuning starts from the alpha
+# that moves samples by this fraction of their spread.
 _FIRST_MOVE = 0.04
-_MAX_DOUBLINGS = 5
-# A correction must lower the score by this share to be worth its cost.
-_MIN_GAIN = 0.002
+_MOST_DOUBLINGS = 5
 
 
-def tune(
-    trials: Trials,
-    corrector: str,
-    steps: Sequence[int],
-    betas: Sequence[float],
-    most: int,
-    negative_alphas: bool = False,
-) -> Iterator[Plan]:
-    """Yields the best plan found with 1, 2, ... corrections, while each beats the one before.
+@dataclass(frozen=True)
+class Tuner:
+    """Adds corrections to a sampler, one at a time.
 
-    It yields nothing if no correction beats the plain sampler. A step may be corrected repeatedly.
+    Attributes:
+        alpha_ranges: The lowest and highest alpha of each corrector.
+        betas: The noise levels to try, beside 0.
+        most: The most corrections to add.
+        least_gain: A greedy round must lower the score by more than this.
+        affordable: Whether a sampler is within the budget.
+        grid_stride: `grid` takes every so many points of the paper's grid.
     """
-    plan: Plan = ()
-    for _ in range(most):
-        best = add_correction(trials, plan, corrector, steps, betas, negative_alphas)
-        before = trials.score(plan)
-        if trials.score(best) >= before * (1 - math.copysign(_MIN_GAIN, before)):
-            return
-        yield (plan := best)
 
+    trials: Trials
+    alpha_ranges: Mapping[str, tuple[float, float]]
+    betas: Sequence[float] = ()
+    most: int = 1
+    least_gain: float = 0.0
+    affordable: Callable[[SamplerSpec], bool] = lambda spec: True
+    grid_stride: int = 1
 
-def add_correction(
-    trials: Trials,
-    plan: Plan,
-    corrector: str,
-    steps: Sequence[int],
-    betas: Sequence[float],
-    negative_alphas: bool = False,
-) -> Plan:
-    """Returns `plan` with the best further correction at one of `steps`, even if that harms."""
-    longer = [_extend(trials, plan, corrector, step, negative_alphas) for step in steps]
-    best = _add_noise(trials, min(longer, key=trials.score), betas)
-    return refine(trials, best) if trials.score(best) < trials.score(plan) else best
+    def greedy(self, spec: SamplerSpec, choices: Choices) -> Found:
+        """Yields the best sampler with 1, 2, ... more corrections, while each beats the last."""
+        score = self.trials.score
+        for number in range(1, self.most + 1):
+            affordable = {
+                name: steps
+                for name, steps in choices.items()
+                if self.affordable(spec.adding(CorrectionSpec(name, steps[0], 1.0)))
+            }
+            best = self.add(spec, affordable) if affordable else spec
+            if not score(best) < score(spec) - self.least_gain:
+                return
+            yield str(number), (spec := best)
 
+    def alone(self, spec: SamplerSpec, choices: Choices) -> Found:
+        for name, step in _each(choices):
+            yield f"at{step}", self.add(spec, {name: [step]})
 
-def refine(trials: Trials, plan: Plan) -> Plan:
-    """Tunes each alpha finely, the newest first."""
-    for index in reversed(range(len(plan))):
-        plan = _climb(trials, plan, index, factor=2**0.5)
-    return plan
+    def cumulative(self, spec: SamplerSpec, choices: Choices) -> Found:
+        for name, step in _each(choices):
+            yield f"to{step}", (spec := self.add(spec, {name: [step]}))
 
+    def repeated(self, spec: SamplerSpec, choices: Choices) -> Found:
+        for number in range(1, self.most + 1):
+            name, step, *_ = (spec := self.add(spec, choices)).corrections[-1]
+            choices = {name: [step]}
+            yield f"{number}at{step}", spec
 
-def _extend(trials: Trials, plan: Plan, corrector: str, step: int, either_sign: bool) -> Plan:
-    if same_step := [entry for entry in plan if entry.step == step]:
-        alpha = same_step[-1].alpha / 2
-    else:
-        alpha = _FIRST_MOVE / max(trials.relative_move(plan, corrector, step), 1e-12)
-    first = (*plan, Entry(corrector, step, _allowed(trials, alpha)))
-    halved = _scaled(trials, first, len(plan), 1 / 2)
-    none, half, full = (trials.score(candidate, step) for candidate in (plan, halved, first))
-    # Where the parabola through these rises from alpha = 0, no smaller alpha will help.
-    if none <= half <= full < math.inf and 4 * half >= 3 * none + full:
-        if not either_sign:
-            return halved
-        first = _scaled(trials, first, len(plan), -1)
-    return _climb(trials, first, len(plan), factor=2)
+    def grid(self, spec: SamplerSpec, choices: Choices) -> Found:
+        """The paper's grid (its A.10.4), at each time in turn, with the earlier ones fixed."""
+        fine, coarse = (np.arange(0, n + 1, self.grid_stride) for n in (10, 40))
+        for name, step in _each(choices):
+            last = step == spec.steps
+            alphas = fine / 100 if last and name == "classifier" else coarse / 20
+            points = itertools.product(
+                alphas[1:].tolist(), [0.0] if last else (fine / 100).tolist()
+            )
+            longer = [spec.adding(CorrectionSpec(name, step, *point)) for point in points]
+            spec = min([spec, *longer], key=lambda each: self.trials.score(each, step))
+        if spec.corrections:
+            yield "grid", spec
 
+    def add(self, spec: SamplerSpec, choices: Choices) -> SamplerSpec:
+        """Returns `spec` with the best further correction, even if that harms."""
+        score, tuned = self.trials.score, []
+        for name, steps in choices.items():
+            best = self._add_noise(min((self._extend(spec, name, n) for n in steps), key=score))
+            tuned.append(self.refine(best) if score(best) < score(spec) else best)
+        return min(tuned, key=score)
 
-def _climb(trials: Trials, plan: Plan, index: int, factor: float) -> Plan:
-    """Scales one entry's alpha down or up by `factor` for as long as that helps."""
-    step = plan[index].step
-    for scale in (1 / factor, factor):
-        start = plan
-        for _ in range(_MAX_DOUBLINGS):
-            scaled = _scaled(trials, plan, index, scale)
-            if trials.score(scaled, step) >= trials.score(plan, step):
+    def refine(self, spec: SamplerSpec) -> SamplerSpec:
+        """Tunes each alpha in factors of √2, the newest first."""
+        for index in reversed(range(len(spec.corrections))):
+            spec = self._climb(spec, index, factor=2**0.5)
+        return spec
+
+    def _extend(self, spec: SamplerSpec, name: str, step: int) -> SamplerSpec:
+        if earlier := [each.alpha for each in spec.corrections if each.step == step]:
+            alpha = earlier[-1] / 2
+        else:
+            alpha = _FIRST_MOVE / max(self.trials.noise.relative_move(spec, name, step), 1e-12)
+        index = len(spec.corrections)
+        first = self._scaled(spec.adding(CorrectionSpec(name, step, abs(alpha))), index, 1)
+        halved = self._scaled(first, index, 1 / 2)
+        none, half, full = (self.trials.score(each, step) for each in (spec, halved, first))
+        # Where the parabola through these scores rises from alpha = 0, no smaller alpha will help.
+        if none <= half <= full < math.inf and 4 * half >= 3 * none + full:
+            if self.alpha_ranges[name][0] >= 0:
+                return halved
+            first = self._scaled(first, index, -1)
+        return self._climb(first, index, factor=2)
+
+    def _climb(self, spec: SamplerSpec, index: int, factor: float) -> SamplerSpec:
+        """Divides or multiplies one alpha by `factor` for as long as that helps."""
+        step, start = spec.corrections[index].step, spec
+        for scale in (1 / factor, factor):
+            for _ in range(_MOST_DOUBLINGS):
+                scaled = self._scaled(spec, index, scale)
+                if self.trials.score(scaled, step) >= self.trials.score(spec, step):
+                    break
+                spec = scaled
+            if spec != start:
                 break
-            plan = scaled
-        if plan != start:
-            break
-    return plan
+        return spec
+
+    def _add_noise(self, spec: SamplerSpec) -> SamplerSpec:
+        *earlier, newest = spec.corrections
+        betas = self.betas if newest.step < spec.steps else ()
+        noisy = [spec.with_corrections(*earlier, newest._replace(beta=beta)) for beta in betas]
+        return min([spec, *noisy], key=lambda each: self.trials.score(each, newest.step))
+
+    def _scaled(self, spec: SamplerSpec, index: int, scale: float) -> SamplerSpec:
+        corrections = list(spec.corrections)
+        name, _, alpha, _ = corrections[index]
+        alpha = float(f"{np.clip(alpha * scale, *self.alpha_ranges[name]):.3g}")
+        corrections[index] = corrections[index]._replace(alpha=alpha)
+        return spec.with_corrections(*corrections)
 
 
-def _add_noise(trials: Trials, plan: Plan, betas: Sequence[float]) -> Plan:
-    *earlier, newest = plan
-    if newest.step == trials.sampler.steps:
-        return plan
-    noisy = [(*earlier, newest._replace(beta=beta)) for beta in betas]
-    return min([plan, *noisy], key=lambda candidate: trials.score(candidate, newest.step))
+def whole(spec: SamplerSpec, choices: Choices) -> Found:
+    """Yields alpha = 1 at each time, which needs no trials."""
+    for name, step in _each(choices):
+        yield f"whole{step}", spec.adding(CorrectionSpec(name, step, 1.0))
 
 
-def _scaled(trials: Trials, plan: Plan, index: int, scale: float) -> Plan:
-    entry = plan[index]._replace(alpha=_allowed(trials, plan[index].alpha * scale))
-    return (*plan[:index], entry, *plan[index + 1 :])
+def _each(choices: Choices) -> Iterator[tuple[str, int]]:
+    return ((name, step) for name, steps in choices.items() for step in steps)
 
 
-def _allowed(trials: Trials, alpha: float) -> float:
-    return float(f"{math.copysign(min(abs(alpha), trials.largest_alpha), alpha):.3g}")
+# Only the greedy strategy leaves out schedules that don't help. The others are the paper's studies.
+STRATEGIES: dict[str, Callable[[Tuner, SamplerSpec, Choices], Found]] = {
+    "greedy": Tuner.greedy,
+    "alone": Tuner.alone,
+    "cumulative": Tuner.cumulative,
+    "repeated": Tuner.repeated,
+    "grid": Tuner.grid,
+}

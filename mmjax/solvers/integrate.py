@@ -1,6 +1,6 @@
 """The loop over a solver's steps, behind forward, backward and corrected solves."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -68,13 +68,13 @@ def _trajectory(velocity: Field, x: Batch, grid: Grid, solver: Solver) -> Trajec
 
 @eqx.filter_jit
 def _last_position(
-    velocity: Field, position: Position, grid: Grid, solver: Solver, taken: Array | None
+    velocity: Field, position: Position, grid: Grid, solver: Solver, taken: Any
 ) -> Position:
     return _scan(velocity, position, grid, solver, taken)[0]
 
 
 def _scan(
-    velocity: Field, position: Position, grid: Grid, solver: Solver, taken: Array | None
+    velocity: Field, position: Position, grid: Grid, solver: Solver, taken: Any
 ) -> tuple[Position, Trajectory]:
     """Takes the steps that `taken` marks, or all if it is None."""
     grid = jnp.asarray(grid, position[0].dtype)

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from mmjax.errors import UserError
 from mmjax.processes import by_leader, leads
-from mmjax.storage.paths import as_path, in_bucket, upload
+from mmjax.storage.paths import in_bucket, upload
 
 FORMAT_VERSION = 2
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -147,13 +147,6 @@ def read_record(path: Path) -> dict[str, Any]:
     return decode_record(path.read_bytes(), path)
 
 
-def remembered(path: Path, compute: Callable[[], Any]) -> Any:
-    """Returns what `compute` gave, as JSON holds it. It runs once, even across a kill."""
-    if not path.exists():
-        write_record(path, {"value": compute()})
-    return read_record(path)["value"]
-
-
 def encode_record(record: dict[str, Any]) -> str:
     return json.dumps({"format_version": FORMAT_VERSION} | record, indent=2, allow_nan=False)
 
@@ -188,14 +181,6 @@ def check_format(directory: Path) -> None:
 def name_for(inputs: dict[str, Any]) -> str:
     """Returns a name that changes whenever `inputs` do."""
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
-
-
-@contextmanager
-def own_folder(workdir: str | Path, kind: str, inputs: dict[str, Any]) -> Iterator[Path]:
-    """Locks a folder for work on exactly `inputs`, which other work neither reuses nor replaces."""
-    folder = as_path(workdir) / f"{kind}-{name_for(inputs)}"
-    with locked(folder / ".lock"):
-        yield folder
 
 
 def file_digest(path: Path) -> str:

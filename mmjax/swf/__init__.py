@@ -1,6 +1,7 @@
 """Conditional sliced-Wasserstein flows: generative models with no network."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from mmjax.errors import UserError
 from mmjax.fields import Batch, BatchLike
 from mmjax.randomness import one_key_each, seed_of
 from mmjax.sliced.step import step
-from mmjax.storage.files import own_folder
+from mmjax.storage.store import locked_stage
 from mmjax.storage.tensors import digest
 from mmjax.swf.fitting import Fitting, Settings
 from mmjax.swf.model import SlicedFlow, load
@@ -69,7 +70,10 @@ def sample_while_fitting(
         return fitting.space.decode(fitting.apply(riders, folder).points, images)
 
 
-def _folder(
-    workdir: str | Path | None, inputs: dict[str, Any]
-) -> AbstractContextManager[Path | None]:
-    return nullcontext() if workdir is None else own_folder(workdir, "swf", inputs)
+@contextmanager
+def _folder(workdir: str | Path | None, inputs: dict[str, Any]) -> Iterator[Path | None]:
+    if workdir is None:
+        yield None
+    else:
+        with locked_stage(workdir, "swf", inputs) as stage:
+            yield stage.folder

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from operator import itemgetter
+from typing import Any
 
 import jax
 import numpy as np
@@ -34,6 +35,12 @@ def map_batches(
         share = padded_rows(arrays, first, first + own)
         result = from_all(function(*jax.device_put(share, split_over(jax.local_devices()))))
         yield jax.tree.map(finite, jax.tree.map(itemgetter(slice(count - start)), result))
+
+
+def apply_in_batches(function: Callable[[Any], Any], x: Any, batch_size: int) -> np.ndarray:
+    """Applies a user's function, which may not be a JAX one, to NumPy batches of the rows."""
+    x = np.asarray(x)
+    return np.concatenate([function(x[n : n + batch_size]) for n in range(0, len(x), batch_size)])
 
 
 def finite(values: np.ndarray) -> np.ndarray:

@@ -73,7 +73,7 @@ def _return_freed_memory() -> None:
 
 @dataclass(frozen=True)
 class Marginals:
-    """Paths at `times`, with each path's class if they are labelled.
+    """Paths at `times`, with each path's conditions if they have any.
 
     `columns` says where the store has each time or, if `interpolated`, the two ends.
     """
@@ -82,7 +82,7 @@ class Marginals:
     times: Float[np.ndarray, " times"]
     columns: Int[np.ndarray, " columns"]
     interpolated: bool = False
-    classes: Int[np.ndarray, " paths"] | None = None
+    cond: PyTree | None = None
 
     def read(self, times: Indices, paths: Indices) -> Float[np.ndarray, "batch *shape"]:
         """Returns the state of each path at the matching one of `self.times`."""
@@ -92,20 +92,28 @@ class Marginals:
         t = per_example(self.times[times].astype(np.float32), first)
         return (1 - t) * first + t * last
 
+    def cond_of(self, paths: Indices) -> PyTree | None:
+        return jax.tree.map(lambda rows: np.asarray(rows)[paths], self.cond)
+
+    def at(self, time: int, most: int) -> tuple[Float[np.ndarray, "paths *shape"], PyTree]:
+        """Returns up to `most` paths at `self.times[time]`, and their conditions."""
+        paths = np.arange(min(self.store.paths, most))
+        return self.read(np.full_like(paths, time), paths), self.cond_of(paths)
+
 
 @dataclass(frozen=True)
 class MarginalBatches:
-    """A shuffled stream for `train`: times, each side's states there, and then any classes."""
+    """A shuffled stream for `train`: times, each side's states there, and then any conditions."""
 
     sides: Sequence[Marginals]
     seed: int
 
-    def __call__(self, start: int, stop: int) -> tuple[np.ndarray, ...]:
+    def __call__(self, start: int, stop: int) -> tuple[PyTree, ...]:
         first, *others = self.sides
         positions = shuffled(self.seed, len(first.times) * first.store.paths, start, stop)
         times, paths = np.divmod(positions, first.store.paths)
         drawn = [(first, paths)]
         drawn += [(side, shuffled(self.seed, side.store.paths, start, stop)) for side in others]
         states = (side.read(times, paths) for side, paths in drawn)
-        classes = (side.classes[paths] for side, paths in drawn if side.classes is not None)
-        return first.times[times].astype(np.float32), *states, *classes
+        conditions = (side.cond_of(paths) for side, paths in drawn if side.cond is not None)
+        return first.times[times].astype(np.float32), *states, *conditions

@@ -77,7 +77,7 @@ def test_a_large_npy_file_is_split_checked_and_measured_without_loading_it(tmp_p
     splits = split_source(read_source(tmp_path / "rows.npy"))
     splits.train.digest()
     features = pixel_features(Units.fit(splits.train, True))
-    fd = ReferenceSet(splits.train, features).score("fd", splits.test.batches(), len(splits.test))
+    fd = ReferenceSet(splits.train, features).metrics(splits.test)["fd"]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 0 < fd < 0.3

@@ -79,7 +79,9 @@ def test_reference_statistics_are_cached_under_their_whole_protocol(cache):
 
         seen.clear()
         features = Features({"features": "mine", "weights": "a", "resize": "b"} | protocol, extract)
-        return ReferenceSet(reference, features).score("fd", [data[:7]], 7), sum(seen) - 7
+        return ReferenceSet(reference, features).metrics(Subset.whole(Dataset(data[:7])))[
+            "fd"
+        ], sum(seen) - 7
 
     first, read = fd(data)
     assert read == len(data)

@@ -29,7 +29,7 @@ DEATHS = [
     ("score-*/history.json", 2),
     ("forward-*/progress.json", 3),
     ("classifier-*/history.json", 3),
-    ("tuning-*/*.trials.json", 5),
+    ("tuning-*/trials/trial-*.json", 5),
     ("samples-*/samples.npz", 2),
     ("results.json", 2),
 ]

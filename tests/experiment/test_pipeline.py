@@ -10,10 +10,9 @@ from PIL import Image
 import mmjax
 from mmjax import UserError
 from mmjax.data.dataset import Subset
-from mmjax.data.units import Units
-from mmjax.experiment.candidates import plain_rivals
-from mmjax.experiment.features import pixel_features
-from mmjax.experiment.reference import ReferenceSet
+from mmjax.evaluation.evaluator import Evaluator
+from mmjax.evaluation.examples import Examples
+from mmjax.experiment.rows import uniform_samplers
 from mmjax.experiment.workdir import claim
 from mmjax.randomness import derive_seed
 from tests.helpers import tiny_config
@@ -54,18 +53,20 @@ def test_each_corrected_row_stands_beside_the_best_plain_one_that_it_could_buy(f
     assert {row["corrector"] for row in corrected} == {"score", "classifier"}
     for row in corrected:
         assert row["nfe"] == {"score": 11, "classifier": 12}[row["corrector"]]
-        rivals = [r for r in rows.values() if not r["corrector"] and r["cost"] <= row["cost"]]
-        assert max(rival["cost"] for rival in rivals) == int(row["cost"])
-        assert rows[row["baseline"]]["metrics"]["fd"] == min(r["metrics"]["fd"] for r in rivals)
+        baselines = [r for r in rows.values() if not r["corrector"] and r["cost"] <= row["cost"]]
+        assert max(baseline["cost"] for baseline in baselines) == int(row["cost"])
+        assert rows[row["baseline"]]["metrics"]["fd"] == min(r["metrics"]["fd"] for r in baselines)
 
 
-def test_plain_rivals_fill_each_budget():
+def test_plain_baselines_fill_each_budget():
     settings = mmjax.default_config().evaluation
     settings.solvers = ("heun", "rk4", "dopri5")
     every = [("heun", 1), ("heun", 2), ("heun", 3), ("rk4", 1), ("dopri5", 1)]
-    assert [rival[:2] for rival in plain_rivals(settings, [2, 7.9])] == every
+    assert [(s.solver, s.steps) for s in uniform_samplers(settings, [2, 7.9], 1)] == every
     settings.every_step_count = False
-    assert [rival[:2] for rival in plain_rivals(settings, [2, 7.9])] == every[:1] + every[2:]
+    assert [(s.solver, s.steps) for s in uniform_samplers(settings, [2, 7.9], 1)] == every[
+        :1
+    ] + every[2:]
 
 
 def test_a_loaded_sampler_is_the_one_that_was_measured(workdir):
@@ -122,13 +123,15 @@ def test_tuning_never_sees_the_test_split_and_changed_data_is_noticed(tmp_path):
 
 
 def test_tuning_uses_other_noise_than_the_reported_rows(finished):
-    validation = Subset.whole(mmjax.load_data("moons", "validation"))
-    results = results_of(finished)
-    judge = ReferenceSet(validation, pixel_features(Units(**results["units"])))
-    plain = mmjax.load(finished, row="eulerx10")
-    tuning_samples = np.asarray(plain(jax.random.key(derive_seed(0, "tuning")), 256))
+    train, validation = (
+        Examples(Subset.whole(mmjax.load_data("moons", split)).at_most(5_000)[:])
+        for split in ("train", "validation")
+    )
+    results, plain = results_of(finished), mmjax.load(finished, row="eulerx10")
+    key = jax.random.key(derive_seed(derive_seed(0, "tuning"), "trials"))
+    tuning_samples = np.asarray(plain(key, 256))
     reported_samples = np.load(finished / results["rows"][0]["samples"])["samples"]
-    expected = judge.score("fd", [tuning_samples], 256)
+    expected = Evaluator(train, validation, None, 256).distance("fd", Examples(tuning_samples))
     assert results["tuning"]["plain_score"] == pytest.approx(expected, rel=1e-3)
     assert not np.isin(reported_samples, tuning_samples).any()
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mmjax
-from mmjax.experiment.networks import build_net
+from mmjax.nets import build_network
 from mmjax.nets.blocks import attend
 from mmjax.nets.classifier import Classifier
 from mmjax.nets.dropout import dropout
@@ -21,7 +21,7 @@ def weight_shapes(net, shape):
 
 
 def test_the_papers_flow_has_torchcfms_parameter_count():
-    net = build_net(mmjax.load_config("cifar_score").flow)
+    net = build_network(mmjax.load_config("cifar_score").flow.net)
     assert net == UNet()
     assert sum(w.size for w in jax.tree.leaves(weight_shapes(net, (32, 32, 3)))) == 35_746_307
 

@@ -10,7 +10,8 @@ from etils.epath import backend, gpath
 from fsspec.implementations.memory import MemoryFileSystem
 
 import mmjax
-from mmjax.experiment.workdir import claim, earlier_inputs, stage
+from mmjax.experiment.context import stages_of
+from mmjax.experiment.workdir import claim
 from mmjax.storage.paths import as_path
 from mmjax.storage.samples import read_npz, write_npz
 from tests.helpers import tiny_config
@@ -80,8 +81,10 @@ def test_stages_samples_and_sliced_flows_are_kept_in_a_bucket(tensorflow, tmp_pa
     monkeypatch.setattr(backend.fsspec_backend, "_get_filesystem", lambda name: Bucket())
     x, key = np.random.default_rng(0).normal(size=(50, 2)).astype(np.float32), jax.random.key(0)
     with claim(workdir := as_path("gs://bucket/run")):
-        write_npz(path := stage(workdir, "samples", {"n": 1}) / "x.npz", [x], len(x))
-    assert earlier_inputs(workdir, "samples") == [{"n": 1}]
+        write_npz(
+            path := stages_of(workdir).stage("samples", {"n": 1}).folder / "x.npz", [x], len(x)
+        )
+    assert stages_of(workdir).earlier_inputs("samples") == [{"n": 1}]
     with pytest.raises(mmjax.UserError, match="Another process wrote"):
         write_npz(path, [-x], len(x), overwrite=False)
     np.testing.assert_array_equal(read_npz(path), x)

@@ -10,10 +10,10 @@ import pytest
 
 import mmjax
 from mmjax.devices import on_each
-from mmjax.experiment.network_correctors import _DESIGNS
-from mmjax.experiment.networks import build_net, build_trainer, flow_loss
+from mmjax.experiment.correctors import method_of
+from mmjax.experiment.networks import build_trainer, flow_loss
 from mmjax.fields import field_arguments, precise
-from mmjax.nets import convolution
+from mmjax.nets import build_network, convolution
 from mmjax.nets.mlp import MLP
 from mmjax.nets.unet import UNet
 from mmjax.training.step import TrainConfig, Trainer
@@ -70,15 +70,16 @@ def test_two_devices_drop_what_one_does():
 def cifar_step(name):
     # The convolutions that accelerators run. A CPU's own forms take far longer to compile.
     convolution.LEAST_CHANNELS = np.inf
-    section = mmjax.load_config("cifar_classifier" if name == "classifier" else "cifar_score")[name]
+    config = mmjax.load_config("cifar_classifier" if name == "classifier" else "cifar_score")
+    section = config[name]
     section.batch_size = 2
     x, y = np.random.default_rng(0).uniform(-1, 1, (2, 2, 32, 32, 3)).astype(np.float32)
     if name == "flow":
-        net, loss, batch = build_net(section), flow_loss, (x, y)
+        net, loss, batch = build_network(section.net), flow_loss, (x, y)
     else:
-        design = _DESIGNS[name](section, 0)
-        net, loss = design.net, precise(partial(design.loss, **design.settings))
-        batch = (np.float32([0.3, 1]), x, y)[: 1 + len(design.sides)]
+        method = method_of(config, name)
+        net, loss = method.network(method.net, 0), precise(partial(method.loss, 1.0))
+        batch = (np.float32([0.3, 1]), x, y)[: 1 + len(method.sides)]
     found = one_step(build_trainer(section, net, x.shape[1:], loss, seed=0), batch)
     return found | {"dropout": section.net.dropout}
 

@@ -57,7 +57,7 @@ def test_outliers_leave_the_rest_of_their_column_alone(error):
 def test_columns_keep_to_a_continuous_condition_and_the_file_gives_the_same_samples(tmp_path):
     problem = make_problem(3, "weights", ("condition",), (6,))
     found, _ = improved_and_plain(problem)
-    assert found.transport
+    assert found.corrections
     found.save(tmp_path / "sampler")
     cond = problem.draw(1, COUNT)[1]
     x = found(FRESH, COUNT, cond=cond)
@@ -167,7 +167,7 @@ def test_a_saved_sliced_flow_keeps_to_known_columns(tmp_path):
 @pytest.mark.parametrize("traits", [(), ("classes",)])
 def test_double_precision_is_corrected_too(float64, traits):
     problem = make_problem(1, "weights", traits, (6,), classes=2)
-    assert improved_and_plain(problem, 1_500, count=1_500)[0].transport
+    assert improved_and_plain(problem, 1_500, count=1_500)[0].corrections
 
 
 def test_a_sliced_flow_keeps_a_rare_mode_of_images():

@@ -10,9 +10,8 @@ from safetensors.numpy import save_file
 
 import mmjax
 from mmjax import UserError, swf
+from mmjax.flows.fingerprint import fingerprint
 from mmjax.sampling.source import SourceDistribution
-from mmjax.search.improved import probe
-from mmjax.storage.tensors import read_safetensors
 
 KEY = jax.random.key(0)
 DATA, SOURCE, OBSERVED = np.random.default_rng(0).standard_normal((3, 400, 2), np.float32)
@@ -80,13 +79,15 @@ def test_classes_keep_their_frequencies_but_not_their_order_and_ids_are_left_out
 
 
 def test_a_file_of_format_1_opens_with_its_rows_and_is_saved_without_them(sampler, path):
-    sampler.save(path, with_data=True)
-    arrays, metadata = read_safetensors(path)
-    record = json.loads(metadata["mmjax"]) | {"probe": probe(flow, (2,), sampler.source)}
-    del record["checksum"], arrays["probed/0"]
+    points, cond = jax.device_get((sampler.source.points, sampler.source.conditions))
+    record = {"format_version": 1, "solver": "euler", "grid": [0, 1], "plan": [], "shape": [2]}
+    record |= {"findings": ["euler", [0, 1], 32, [1, 1, 1, 0], [2, 1, 1, 0], None, 0, "none helps"]}
+    record |= {"conditions": "{'observed': 0}", "probe": fingerprint(flow, (2,), cond), "legs": []}
+    arrays = {"points": points, "conditions/0": cond["observed"]}
     save_file(arrays, path, {"mmjax": json.dumps(record)})
     loaded = mmjax.load(path, flow)
     np.testing.assert_array_equal(loaded(KEY, 5), sampler(KEY, 5))
+    assert (loaded.findings.plain.fd, loaded.findings.reason) == (2, "none helps")
     loaded.save(path)
     assert not holds_any(path, SOURCE, OBSERVED)
 

@@ -61,7 +61,7 @@ def test_a_saved_sampler_gives_the_same_samples_and_refuses_another_flow(found, 
 
 def test_a_killed_search_goes_on_to_the_same_sampler_and_redoes_nothing(found, tmp_path):
     sampler, workdir = found[0], shutil.copytree(found[1], tmp_path / "copy")
-    for name in ("findings.json", "plans.json", "transport.safetensors"):
+    for name in ("check-*.json", "trials/trial-*.json", "sliced-*/corrector.safetensors"):
         next(workdir.glob(f"*/{name}")).unlink()
     kept = {path: path.stat().st_mtime_ns for path in workdir.rglob("*.json")}
     again = mmjax.improve(FLOW, BENT, workdir=workdir, **SMALL)
@@ -78,7 +78,7 @@ def test_corrections_that_the_validation_data_dislikes_are_dropped(caplog):
     with caplog.at_level(logging.WARNING):
         sampler = mmjax.improve(FLOW, BENT, validation=RIGHT[::-1], **SMALL)
     assert (sampler.corrections, sampler.solver) == ((), "ab2")
-    assert "returned as it is" in caplog.text
+    assert "No correction is applied" in caplog.text
 
 
 def test_a_flow_that_varies_too_little_does_not_pass_for_real_on_few_examples():
@@ -98,7 +98,7 @@ def test_a_flow_too_cheap_for_any_transport_says_so_and_a_bound_module_compiles_
 
     traces, options = [], SMALL | {"budget": 1, "batch_size": 8, "solvers": ["euler"]}
     sampler = mmjax.improve(Flow().bind({}), BENT, **options)
-    assert "costs more than the budget leaves" in str(sampler.findings)
+    assert "NFE, and the budget leaves 0." in str(sampler.findings)
     assert len(traces) < 20
 
 

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmjax import swf
-from mmjax.correctors.sliced import fit_transport, sliced_displacement
 from mmjax.sliced.directions import draw_directions
 from mmjax.sliced.pyramid import Stage, level_stages, plan, upsampler
 from mmjax.sliced.stage import Points, fit_stage
@@ -70,16 +69,3 @@ def test_a_coarse_local_step_is_the_dense_step_on_its_upsampled_directions():
     expected = swf.step(*flat, step_size=len(lines) / 180, knots=8).reshape(x.shape)
     np.testing.assert_allclose(moved.x, expected, atol=1e-4)
     np.testing.assert_allclose(leg(Points(x)).x, expected, atol=1e-4)
-
-
-def test_the_corrector_moves_new_forward_samples_onto_each_times_backward_marginal():
-    forward, new, noise = jnp.asarray(np.random.default_rng(0).normal(size=(3, 4_000, 2)), float)
-    mixing, stages = jnp.array([[1, 0.8], [0, 0.6]]), [Stage((1, 1, 2), 1, 30)]
-    targets = [noise @ mixing, noise + 3]
-    transports = [
-        fit_transport(Points(forward), Points(b), stages, [0], options=MapOptions(8))[0]
-        for b in targets
-    ]
-    corrector = jax.jit(jax.tree_util.Partial(sliced_displacement, jnp.array([0.5, 1]), transports))
-    np.testing.assert_allclose(np.cov((new + corrector(0.5, new)).T), mixing.T @ mixing, atol=0.1)
-    np.testing.assert_allclose((new + corrector(1.0, new)).mean(axis=0), 3, atol=0.1)

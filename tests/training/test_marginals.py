@@ -59,7 +59,7 @@ def test_batches_pair_both_stores_at_one_time_and_cover_an_epoch(tmp_path):
     for store in stores:
         store.append(np.stack(np.indices((2, store.paths), np.float32), axis=-1))
     sides = [
-        Marginals(s, np.array([0.5, 1]), np.arange(2), classes=np.arange(s.paths)) for s in stores
+        Marginals(s, np.array([0.5, 1]), np.arange(2), cond=np.arange(s.paths)) for s in stores
     ]
     t, backward, forward, *classes = MarginalBatches(sides, seed=0)(0, 10)
     np.testing.assert_array_equal(classes, [backward[:, 1], forward[:, 1]])

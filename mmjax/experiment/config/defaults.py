@@ -90,7 +90,7 @@ def default_config() -> ConfigDict:
             "every_step_count": True,
             "plain_budgets": (),
         },
-        "improve": {"budget": 0.0, "count": 20_000, "solvers": ("fixed_step",)},
+        "improve": {"budget": 0.0, "count": 20_000, "solvers": ("fixed_step",), "correctors": ()},
         "diagnosis": {"count": 500},
         "studies": (),
     }

@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 
 from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
+from mmjax.experiment.metrics import stored_samples
 from mmjax.experiment.reference import find_copies
 from mmjax.experiment.report import pictures, plots, table
-from mmjax.experiment.scoring import stored_samples
 from mmjax.experiment.workdir import PREVIEW
 from mmjax.search.trials import read_trials
 from mmjax.storage.samples import read_npz, to_picture
@@ -47,6 +47,7 @@ def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
         distance=table.distance_name(results),
         headline=table.columns(results, headline),
         every_row=table.columns(results, results["rows"]),
+        lead=table.lead(results),
         notes=table.notes(results),
         sliced=sliced,
         sample_groups=list((_sliced_groups if sliced else _sample_groups)(results, workdir, real)),
@@ -61,15 +62,17 @@ def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
 def _sample_groups(
     results: dict[str, Any], workdir: Path, real: Examples
 ) -> Iterator[list[_Panel]]:
-    """Yields real data with the uncorrected sampler, then each corrected one with its rival."""
+    """Yields the chosen sampler with real data, then each corrected one with its baseline."""
     shown = _IMAGES_SHOWN if real.ndim == 4 else _POINTS_SHOWN
     paths = {row["name"]: workdir / row["samples"] for row in results["rows"]}
 
     show = partial(_show, real)
     base = results["rows"][0]["name"]
     before = read_npz(paths[base])[:shown]
-    yield [show("Real training data", real), show(f"{base}, uncorrected", before)]
-    for row in results["rows"]:
+    chosen = show(f"{results['chosen']}, which generate uses", read_npz(paths[results["chosen"]]))
+    uncorrected = [show(f"{base}, uncorrected", before)] if base != results["chosen"] else []
+    yield [chosen, show("Real training data", real), *uncorrected]
+    for row in sorted(results["rows"], key=lambda row: row["name"] != results["chosen"]):
         if row["corrector"]:
             after, caption = read_npz(paths[row["name"]])[:shown], f"Change from {base}"
             if real.ndim == 4:
@@ -77,10 +80,8 @@ def _sample_groups(
                 difference = show(f"{caption}, amplified {gain}x", change)
             else:
                 difference = _panel(caption, plots.scatter(after[:500], real, before[:500]))
-            rival = show(
-                f"{row['baseline']}, its best plain rival", read_npz(paths[row["baseline"]])
-            )
-            yield [rival, show(row["name"], after), difference]
+            baseline = show(f"{row['baseline']}, its baseline", read_npz(paths[row["baseline"]]))
+            yield [baseline, show(row["name"], after), difference]
 
 
 def _sliced_groups(
@@ -123,7 +124,9 @@ def _curves(results: dict[str, Any], workdir: Path) -> Iterator[_Panel]:
     if results["tuning"]:
         trials = read_trials(workdir / results["tuning"]["trials"])
         for name in results["config"]["correctors"]:
-            plot = plots.single_corrections(trials, name, results["tuning"]["metric"])
+            plot = plots.single_corrections(
+                trials, name, results["tuning"]["metric"], results["tuning"]["plain_score"]
+            )
             yield _panel(f"Tuning one {name} correction", plot)
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from mmjax.experiment.report.table import study_rows
-from mmjax.search.trials import Plan
+from mmjax.sampling.spec import SamplerSpec
 
 TIMES_SHOWN = 6
 # Where a logarithmic axis has ticks in each decade, up to each span.
@@ -105,18 +105,20 @@ def training_curves(history: list[dict[str, float]]) -> Figure:
     return figure
 
 
-def single_corrections(trials: Mapping[Plan, float], corrector: str, metric: str) -> Figure:
-    """Plots the validation score of one noiseless correction against its alpha, step by step."""
-    figure, axes = _axes("size of alpha", f"{metric.upper()} on validation data")
+def single_corrections(
+    trials: Mapping[SamplerSpec, float], corrector: str, metric: str, plain: float
+) -> Figure:
+    """Plots the score of one noiseless correction against its alpha, step by step."""
+    figure, axes = _axes("size of alpha", f"{metric.upper()} to the training examples")
     by_step: dict[tuple[int, bool], list[tuple[float, float]]] = {}
-    for plan, score in trials.items():
-        if len(plan) == 1 and plan[0].corrector == corrector and not plan[0].beta:
-            step, alpha = plan[0].step, plan[0].alpha
+    single = {spec.corrections[0]: s for spec, s in trials.items() if len(spec.corrections) == 1}
+    for (name, step, alpha, beta), score in single.items():
+        if name == corrector and not beta:
             by_step.setdefault((step, alpha < 0), []).append((abs(alpha), score))
     for (step, negative), points in sorted(by_step.items()):
         label = f"step {step}, negative" if negative else f"step {step}"
         axes.semilogx(*zip(*sorted(points), strict=True), ".-", label=label)
-    axes.axhline(trials[()], color="black", linestyle=":", label="no correction")
+    axes.axhline(plain, color="black", linestyle=":", label="no correction")
     _plain_log_ticks(axes.xaxis)
     axes.legend(fontsize="small", ncols=2)
     return figure

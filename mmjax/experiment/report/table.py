@@ -18,7 +18,7 @@ def distance_name(results: dict[str, Any]) -> str:
 
 
 def headline(results: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns the corrected rows, the sampler that they correct, and their plain rivals."""
+    """Returns the chosen row, then the corrected rows, their base and their baselines."""
     rows = results["rows"]
     if is_sliced(results):
         return rows
@@ -26,7 +26,10 @@ def headline(results: dict[str, Any]) -> list[dict[str, Any]]:
     best = min(plain, key=lambda row: row["metrics"]["fd"])
     shown = {plain[0]["name"], best["name"], results["chosen"], *(row["baseline"] for row in rows)}
     chosen = (row for row in rows if row["corrector"] or row["name"] in shown)
-    return sorted(chosen, key=lambda row: (row["corrector"] or "", row["cost"]))
+    return sorted(
+        chosen,
+        key=lambda row: (row["name"] != results["chosen"], row["corrector"] or "", row["cost"]),
+    )
 
 
 def columns(results: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, list[str]]:
@@ -52,7 +55,7 @@ def study_columns(results: dict[str, Any], study: dict[str, Any]) -> dict[str, l
 
 def _as_columns(lines: list[dict[str, str]]) -> dict[str, list[str]]:
     names = dict.fromkeys(name for line in (max(lines, key=len), *lines) for name in line)
-    # The verdict comes first, so that a narrow screen shows it.
+    # The comparison comes first, so that a narrow screen shows it.
     ordered = [name for name in dict.fromkeys([*_FIRST, *names]) if name in names]
     return {name: [line.get(name, "") for line in lines] for name in ordered}
 
@@ -68,14 +71,28 @@ def _lines(results: dict[str, Any], rows: list[dict[str, Any]]) -> list[dict[str
         else:
             line |= {"NFE": str(row["nfe"]), "Cost": f"{row['cost']:.2f}"}
         line |= {"ms/sample": f"{1e3 * row['seconds']:.3g}"} | _metrics(row["metrics"], fd)
-        if (rival := row["baseline"]) and fds[rival]:
-            change = f"{fds[row['name']] / fds[rival] - 1:+.1%}"
-            line |= {"Best plain": rival, f"Its {fd}": _figure(fds[rival]), "Change": change}
+        if (baseline := row["baseline"]) and fds[baseline]:
+            change = f"{fds[row['name']] / fds[baseline] - 1:+.1%}"
+            line |= {"Best plain": baseline, f"Its {fd}": _figure(fds[baseline]), "Change": change}
         lines.append(line)
     lines.insert(0, {"Sampler": f"real data ({real['count']:,})"} | _metrics(real["metrics"], fd))
     if fd == "FID" and "fid" not in real["metrics"]:
         lines[0][fd] += " (too few for FID)"
     return lines
+
+
+def lead(results: dict[str, Any]) -> str:
+    """Names the sampler that `generate` uses, and sets it beside its baseline and real data."""
+    rows, fd = {row["name"]: row for row in results["rows"]}, distance_name(results)
+    row, real = rows[results["chosen"]], results["real"]["metrics"]["fd"]
+    others = f"real data has {_figure(real)}"
+    if name := row["baseline"]:
+        plain = _figure(rows[name]["metrics"]["fd"])
+        others = f"the best plain sampler, {name}, has {plain}, and {others}"
+    cost = "" if is_sliced(results) else f" at a cost of {row['cost']:.3g} NFE"
+    return (
+        f"generate uses {row['name']}. Its {fd} is {_figure(row['metrics']['fd'])}{cost}; {others}."
+    )
 
 
 def notes(results: dict[str, Any]) -> list[str]:
@@ -86,7 +103,6 @@ def notes(results: dict[str, Any]) -> list[str]:
         *(results[key]["summary"] for key in ("improve", "check") if key in results),
         *(f"Tuning found no {name} correction that helps, so it has no row." for name in unhelpful),
         *(f"{name} diverged, so it has no row." for name in results["diverged"]),
-        f"generate uses {results['chosen']}.",
     ]
 
 
@@ -97,7 +113,7 @@ def as_text(results: dict[str, Any]) -> str:
 
     studies = results.get("studies", {}).values()
     parts = [f"{study['title']}\n\n{text(study_columns(results, study))}\n" for study in studies]
-    parts += [text(columns(results, headline(results))), ""]
+    parts += [lead(results), "", text(columns(results, headline(results))), ""]
     return "\n".join([*parts, f"Features: {results['protocol']['features']}.", *notes(results)])
 
 

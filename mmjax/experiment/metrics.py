@@ -9,9 +9,9 @@ import numpy as np
 from mmjax.data.dataset import Dataset, Subset
 from mmjax.experiment.context import Context
 from mmjax.experiment.reference import ReferenceSet, find_copies
-from mmjax.experiment.workdir import stage
-from mmjax.storage.files import read_record, write_record
+from mmjax.storage.files import remove
 from mmjax.storage.samples import read_npz
+from mmjax.storage.store import Store
 from mmjax.training.feature_classifier import predict_labels
 
 
@@ -19,7 +19,14 @@ def stored_samples(path: Path) -> Subset:
     return Subset.whole(Dataset(read_npz(path)))
 
 
-class Scorer:
+def stored_row(stage: Store, draw: Callable[[Path], dict[str, Any]]) -> tuple[dict[str, Any], Path]:
+    """Returns what `draw(file)` measured, and that file. Deleted samples are drawn anew."""
+    if not (samples := stage.folder / "samples.npz").exists():
+        remove(stage.folder / "measures.json")
+    return stage.record("measures", lambda: draw(samples)), samples
+
+
+class SampleMetrics:
     def __init__(self, run: Context, count: int) -> None:
         """`count` is that of each row's samples."""
         settings, reference, real = run.config.evaluation, run.splits.test, run.splits.train
@@ -28,7 +35,7 @@ class Scorer:
         self._reference = reference.at_most(settings.reference_count or len(reference))
         self._run, self._real = run, real.at_most(count)
         self._count = count
-        self._judge = ReferenceSet(self._reference, run.features)
+        self._reference_set = ReferenceSet(self._reference, run.features)
 
     def of_row(self, samples: Path, asked: np.ndarray | None = None) -> dict[str, Any]:
         """Returns a row's `metrics` and `samples`, for a stage's file and any `asked` labels."""
@@ -54,10 +61,11 @@ class Scorer:
     def _metrics(
         self, name: object, read: Callable[[], Subset], suspects: Subset | None = None
     ) -> dict[str, float]:
-        run, inputs = self._run, {"examples": name, "protocol": self._judge.protocol}
-        record = stage(run.workdir, "metrics", inputs, announce=False) / "metrics.json"
-        if not record.exists():
+        run, inputs = self._run, {"examples": name, "protocol": self._reference_set.protocol}
+
+        def measure() -> dict[str, float]:
             examples, train, flip = read(), run.splits.train, run.config.data.flip
             _, nearest = find_copies(suspects or examples, train, run.units, flip)
-            write_record(record, self._judge.metrics(examples) | {"copies": nearest.copies})
-        return read_record(record)
+            return self._reference_set.metrics(examples) | {"copies": nearest.copies}
+
+        return run.store.stage("metrics", inputs).record("metrics", measure)
