@@ -1,5 +1,6 @@
-"""NumPy's .npy and .npz files, and the rules that make any array into examples."""
+"""NumPy's .npy and .npz files, and the rules that turn an array into examples."""
 
+import logging
 import shutil
 import tempfile
 import zipfile
@@ -7,20 +8,30 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Float, Real
 
 from mmjax.data.classes import check_spellings
-from mmjax.data.dataset import Dataset, Examples, Source, Subset
+from mmjax.data.dataset import Dataset, Examples, Source, in_batches
 from mmjax.data.mapped import IN_MEMORY_BYTES, check_expansion, joined
-from mmjax.data.pixels import CHANNELS, as_uint8, black_and_white, channels_last
+from mmjax.data.pixels import CHANNELS, as_uint8, channels_last, infer_pixel_range
 from mmjax.data.reading import Reading
-from mmjax.data.rounding import check_rounding
 from mmjax.errors import UserError, look_up
 
 _EXAMPLE_KEYS = ("samples", "images", "examples", "x_train", "x", "data")
 _LABEL_KEYS = ("labels", "y_train", "y")
-# The least number that float32 rounds to infinity.
+# The smallest number that float32 rounds to infinity.
 _OVERFLOW = 2.0**128 - 2.0**103
-_AS_IT_SEEMS = Reading()
+_DEFAULT_READING = Reading()
+
+# float32 holds every integer up to this one.
+_LARGEST_EXACT = 2**24
+# The largest rounding error that is harmless, as a fraction of a column's range.
+_HARMLESS = 1e-3
+# A column whose range is below this fraction of its values is a constant with float64 rounding.
+_FLOAT64_NOISE = 1e-13
+_MAX_EXAMINED, _MAX_NAMED = 1_000, 10
+
+_log = logging.getLogger(__name__)
 
 
 def read_npy(path: Path, reading: Reading) -> Source:
@@ -33,7 +44,7 @@ def read_npz(path: Path, reading: Reading) -> Source:
             key.lower(): key for key in (n.removesuffix(".npy") for n in archive.namelist())
         }
     labels = next((key for key in _LABEL_KEYS if key in saved_as), None)
-    # np.savez(path, images, labels) names its arrays so, as in OpenAI's sample batches.
+    # np.savez(path, images, labels) uses these names, as in OpenAI's sample batches.
     if set(saved_as) == {"arr_0", "arr_1"}:
         second = read_member(path, saved_as["arr_1"])
         labels = "arr_1" if second.ndim == 1 and second.dtype.kind in "biuU" else None
@@ -48,7 +59,7 @@ def read_npz(path: Path, reading: Reading) -> Source:
     def read(examples: str, labels: str | None) -> Dataset:
         classes = np.array(read_member(path, saved_as[labels])) if labels in saved_as else None
         array = read_member(path, saved_as[examples])
-        # Images that `generate` wrote need none of the settings that their data did.
+        # Images that `generate` wrote are read as saved, whatever the data's settings.
         generated = examples == "samples" and array.dtype == np.uint8 and array.ndim == 4
         as_saved = generated and array.shape[3] in CHANNELS
         return as_dataset(array, classes, Reading(channels="last") if as_saved else reading)
@@ -61,13 +72,15 @@ def read_npz(path: Path, reading: Reading) -> Source:
     names, wanted = read_member(path, saved_as["columns"]).tolist(), list(reading.columns)
     if not any(wanted) or wanted == names:
         return source._replace(columns=tuple(names))
-    places = [look_up({name: n for n, name in enumerate(names)}, name, "column") for name in wanted]
-    rows = _converted(source.train.examples, lambda batch: batch[:, places])
+    indices = [
+        look_up({name: n for n, name in enumerate(names)}, name, "column") for name in wanted
+    ]
+    rows = _converted(source.train.examples, lambda batch: batch[:, indices])
     return Source(source.train._replace(examples=rows), columns=tuple(wanted))
 
 
 def read_member(path: Path, key: str) -> np.ndarray:
-    """Returns one array of a .npz file. A large one is unpacked to a temporary file, and mapped."""
+    """Reads one array of a .npz file. A large array is unpacked to disk and memory-mapped."""
     with zipfile.ZipFile(path) as archive:
         if f"{key}.npy" not in archive.namelist():
             raise UserError(f"{path.name} holds no array called {key}.")
@@ -84,12 +97,12 @@ def read_member(path: Path, key: str) -> np.ndarray:
 def as_dataset(
     array: np.ndarray,
     labels: np.ndarray | None = None,
-    reading: Reading = _AS_IT_SEEMS,
+    reading: Reading = _DEFAULT_READING,
     names: Sequence[str] = (),
 ) -> Dataset:
-    """Reads arrays of 1 or 2 axes as rows, and those of 3 or 4 axes as images.
+    """Reads arrays of 1 or 2 axes as rows, and arrays of 3 or 4 axes as images.
 
-    `names` are what messages call the columns of rows.
+    `names` are the names of the columns, for error messages.
     """
     if array.dtype.kind not in "biuf" or not 1 <= array.ndim <= 4 or array.size == 0:
         raise UserError(
@@ -112,38 +125,79 @@ def as_dataset(
     if np.abs(_finite_range(rows)).max() >= _OVERFLOW:
         raise UserError("it holds values too large for float32. Change their units.")
     if rows.dtype != np.float32:
-        check_rounding(rows, names)
+        _check_rounding(rows, names)
         rows = _converted(rows, lambda batch: batch.astype(np.float32))
     return Dataset(rows, labels)
 
 
 def _images(array: np.ndarray, reading: Reading) -> Examples:
     pixels, pixel_range = channels_last(array, reading.channels), reading.pixel_range
-    if pixels.dtype == np.uint8 and not _is_for_bytes(pixel_range, pixels):
+    if pixels.dtype == np.uint8 and not _applies_to_uint8(pixel_range, pixels):
         return pixels
     low, high = _finite_range(pixels)
     if not pixel_range:
-        pixel_range = black_and_white(pixels, low, high, array.ndim == 4)
+        pixel_range = infer_pixel_range(pixels, low, high, array.ndim == 4)
     return _converted(pixels, lambda batch: as_uint8(batch, pixel_range))
 
 
-def _is_for_bytes(pixel_range: Sequence[float], pixels: np.ndarray) -> bool:
-    """One range may come with several files, of which only some are not 8-bit."""
+def _applies_to_uint8(pixel_range: Sequence[float], pixels: np.ndarray) -> bool:
+    """Whether `pixel_range` applies to uint8 pixels. It may be meant for another file's floats."""
     if not pixel_range or min(pixel_range) < 0 or max(pixel_range) > 255:
         return False
     return max(pixel_range) > 1 or _finite_range(pixels)[1] <= 1
 
 
 def _converted(array: np.ndarray, convert: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    return joined(map(convert, Subset.whole(Dataset(array)).batches()))
+    return joined(map(convert, in_batches(array)))
 
 
 def _finite_range(array: np.ndarray) -> tuple[float, float]:
     low, high, done = np.inf, -np.inf, 0
-    for batch in Subset.whole(Dataset(array)).batches():
+    for batch in in_batches(array):
         if not (finite := np.isfinite(batch)).all():
             row = done + np.argwhere(~finite)[0, 0]
             raise UserError(f"example {row} holds NaN or infinite values. Remove or fill them.")
         low, high = min(low, float(batch.min())), max(high, float(batch.max()))
         done += len(batch)
     return low, high
+
+
+def _check_rounding(rows: Real[np.ndarray, "count features"], names: Sequence[str] = ()) -> None:
+    """Refuses a column so far from 0 that rounding to float32 would merge its values.
+
+    `names` are the names of the columns, for messages.
+    """
+    low, high = np.full(rows.shape[1], np.inf), np.full(rows.shape[1], -np.inf)
+    for batch in in_batches(rows):
+        low, high = np.minimum(low, batch.min(axis=0)), np.maximum(high, batch.max(axis=0))
+    size, span = np.maximum(-low, high), high - low
+    narrow = (span > _FLOAT64_NOISE * size) & (size / _LARGEST_EXACT > _HARMLESS * span)
+    notes = []
+    for column in np.flatnonzero(narrow | (size > _LARGEST_EXACT)).tolist():
+        values = rows[:, column].astype(float)
+        if not len(changed := _changed_by_float32(values)):
+            continue
+        errors = np.abs(changed - changed.astype(np.float32))
+        worst = changed[errors.argmax()]
+        name = names[column] if names else f"column {column + 1}"
+        note = f"{name} has {worst:.16g}, which float32 rounds to {np.float32(worst):.16g}."
+        # Dates, times and codes: integers that share their leading digits.
+        like_dates = (
+            size[column] < 2**63 and span[column] < size[column] / 2 and not any(values % 1)
+        )
+        if like_dates or (narrow[column] and errors.max() > _HARMLESS * span[column]):
+            raise UserError(
+                f"{note} Subtract a starting value from the column. "
+                "In a table, data.id_columns leaves it out."
+            )
+        notes += [note] if errors.max() >= 1 else []
+    if notes:
+        _log.warning("Numbers keep about seven digits: %s", " ".join(notes[:_MAX_NAMED]))
+
+
+def _changed_by_float32(values: Float[np.ndarray, " count"]) -> Float[np.ndarray, " changed"]:
+    """Returns some of the values that are neither a float32 nor the printed form of a float32."""
+    values = values[values != values.astype(np.float32)][:_MAX_EXAMINED]
+    rounded = values.astype(np.float32)
+    shortest, nine_digits = rounded.astype(str), np.char.mod("%.9g", rounded)
+    return values[(values != shortest.astype(float)) & (values != nine_digits.astype(float))]

@@ -10,7 +10,7 @@ from mmjax.data.units import Units
 
 
 def shuffled(seed: int, size: int, start: int, stop: int) -> Int[np.ndarray, " batch"]:
-    """Returns part of an endless sequence of epochs, each a new permutation of `range(size)`."""
+    """Returns positions `start` to `stop` of an endless stream of permutations of `range(size)`."""
     epochs = range(start // size, (stop - 1) // size + 1)
     parts = [_epoch(seed, size, n)[max(start - n * size, 0) : stop - n * size] for n in epochs]
     return np.concatenate(parts)
@@ -19,7 +19,7 @@ def shuffled(seed: int, size: int, start: int, stop: int) -> Int[np.ndarray, " b
 def examples_at(
     data: Subset, units: Units, flip: bool, seed: int, start: int, stop: int
 ) -> Float32[np.ndarray, "batch *shape"]:
-    """Returns part of the endless shuffled stream of `data`, in the flow's space.
+    """Returns examples `start` to `stop` of the endless shuffled stream of `data`, normalised.
 
     With `flip`, an epoch holds each image twice, once mirrored.
     """
@@ -31,7 +31,7 @@ def examples_at(
 
 
 def rows_at(size: int, flip: bool, seed: int, start: int, stop: int) -> Int[np.ndarray, " batch"]:
-    """Returns which of `size` examples `examples_at` gives."""
+    """Returns the indices of the examples that `examples_at` gives, in a data set of `size`."""
     return _stream(size, flip, seed, start, stop)[1]
 
 

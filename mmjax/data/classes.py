@@ -1,4 +1,4 @@
-"""A data set's labels, as the class numbers that networks take."""
+"""A data set's labels, and the class indices that networks take."""
 
 import re
 import unicodedata
@@ -14,7 +14,7 @@ from mmjax.errors import UserError
 
 
 class ClassList(NamedTuple):
-    """The labels of the training data in order, and how many examples have each."""
+    """The sorted labels of the training data, and the number of examples with each label."""
 
     labels: list[Any]
     counts: list[int]
@@ -27,30 +27,30 @@ class ClassList(NamedTuple):
         return [name_of(label, label_names) for label in self.labels]
 
     def numbers(self, data: Subset) -> Int[np.ndarray, " count"]:
-        """Returns the class of each example."""
+        """Returns the class index of each example."""
         labels = _labels(data)
         if len(unknown := np.setdiff1d(labels, self.labels)):
             raise UserError(f"No training example has the label {unknown[0]}.")
         return np.searchsorted(self.labels, labels).astype(np.int32)
 
     def population(self) -> Int[np.ndarray, " count"]:
-        """Returns each class as often as the training data has it."""
+        """Returns each class index, repeated as often as the class occurs in the training data."""
         return np.repeat(np.arange(len(self.labels), dtype=np.int32), self.counts)
 
 
 def name_of(label: Any, label_names: Sequence[str]) -> str:
-    """A folder's labels are places among its `label_names`. Other labels are their own names."""
+    """Returns a label's name. The labels of an image folder are indices into `label_names`."""
     return label_names[label] if label_names else str(label)
 
 
 def by_name(labels: Sequence[Any], label_names: Sequence[str]) -> dict[str, Any]:
-    """A folder's class is also known by its place, unless the folders' names are numbers."""
+    """Maps names to labels. A folder's class index is also a name, unless folders are numbered."""
     named = {name_of(label, label_names): label for label in labels}
     return ({} if any(map(str.isdigit, named)) else {str(each): each for each in labels}) | named
 
 
 def are_places(names: Sequence[str]) -> bool:
-    """Whether classes are just numbered from 0, which says nothing of what they are."""
+    """Whether the class names are just the indices 0, 1, 2, ..., which don't identify classes."""
     return list(names) == [str(n) for n in range(len(names))]
 
 
@@ -63,7 +63,7 @@ def check_spellings(names: Sequence[str]) -> None:
         is_number = re.fullmatch(r"[-+]?\d+(\.\d*)?", plain)
         if (other := seen.setdefault(Decimal(plain) if is_number else plain, name)) != name:
             raise UserError(
-                f"the labels {other!r} and {name!r} may be one class. Spell them alike if they "
+                f"the labels {other!r} and {name!r} may be one class. Spell them the same if they "
                 "are, and otherwise give them names that differ more."
             )
 

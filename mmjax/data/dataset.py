@@ -1,4 +1,4 @@
-"""Examples in their users' units, and views of them that need not fit in memory."""
+"""Data sets in the user's units, and subsets of them that need not fit in memory."""
 
 import hashlib
 from collections.abc import Iterator
@@ -18,14 +18,24 @@ _BATCH_BYTES = 16 * 2**20
 
 
 class Dataset(NamedTuple):
-    """uint8 NHWC images or float32 rows, and a class for each where the source has classes."""
+    """Examples and their labels, as `load_data` returns them.
+
+    Attributes:
+        examples: uint8 images [count, height, width, channels], or float32 rows [count, features].
+        labels: [count], the class of each example. None if the source has no classes.
+
+    Example:
+        >>> examples, labels = mmjax.Dataset(data, labels=np.zeros(len(data), int))
+        >>> examples.shape, labels.shape
+        ((2000, 2), (2000,))
+    """
 
     examples: Examples
     labels: Int[np.ndarray, " count"] | None = None
 
 
 class Source(NamedTuple):
-    """What a reader finds: the data, its makers' test split, and names for columns and labels."""
+    """What a reader returns: the data, any test split, and the names of columns and labels."""
 
     train: Dataset
     test: Dataset | None = None
@@ -34,16 +44,14 @@ class Source(NamedTuple):
 
     @classmethod
     def cut(cls, whole: Dataset, training: int) -> "Source":
-        """Takes any examples after the first `training` as the test split. It may lack labels."""
+        """Makes the examples after the first `training` a test split, which may lack labels."""
 
         def part(rows: slice) -> Dataset:
-            labels = None if whole.labels is None else whole.labels[rows]
-            return Dataset(
-                whole.examples[rows], None if labels is None or not len(labels) else labels
-            )
+            labelled = whole.labels is not None and len(labels := whole.labels[rows])
+            return Dataset(whole.examples[rows], labels if labelled else None)
 
-        tested = len(whole.examples) > training
-        return cls(part(slice(training)), part(slice(training, None)) if tested else None)
+        has_test = len(whole.examples) > training
+        return cls(part(slice(training)), part(slice(training, None)) if has_test else None)
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,11 @@ class Subset:
         for batch in self.batches():
             checksum.update(batch.tobytes())
         return checksum.hexdigest()
+
+
+def in_batches(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the rows of an array, which may be memory-mapped, a few megabytes at a time."""
+    return Subset.whole(Dataset(array)).batches()
 
 
 def concatenate(datasets: list[Dataset]) -> Dataset:

@@ -1,4 +1,4 @@
-"""Sources that are slow to read, decoded once into the cache."""
+"""A cache of decoded examples, for sources that are slow to read."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +15,10 @@ _SLOW_BYTES = 256 * 2**20
 
 
 def decoded(files: Sequence[Path], settings: object, parts: Iterable[Dataset]) -> Dataset:
-    """Joins `parts`, which must depend only on `files` and `settings`, and come lazily."""
+    """Concatenates `parts`, or reads the result from the cache if `files` are large.
+
+    `parts` must be lazy, and must depend only on `files` and `settings`.
+    """
     labels: list[np.ndarray] = []
 
     def examples() -> Iterator[np.ndarray]:
@@ -23,7 +26,7 @@ def decoded(files: Sequence[Path], settings: object, parts: Iterable[Dataset]) -
             labels.extend([] if part.labels is None else [part.labels])
             yield part.examples
 
-    # The change time is set by the system alone, so no edit leaves it as it was.
+    # Only the system can set ctime, so every edit of a file changes it.
     states = [(str(file.absolute()), (s := file.stat()).st_size, s.st_ctime_ns) for file in files]
     if sum(size for _, size, _ in states) < _SLOW_BYTES:
         return Dataset(joined(examples()), np.concatenate(labels) if labels else None)
@@ -31,7 +34,7 @@ def decoded(files: Sequence[Path], settings: object, parts: Iterable[Dataset]) -
     folder = cache_folder() / "data" / name_for({"files": states, "settings": settings})
     rows, index, unfinished = (folder / name for name in ("rows", "index.npz", "unfinished.npz"))
     folder.mkdir(parents=True, exist_ok=True)
-    # The processes of a host start together, and one of them does the work for all.
+    # The processes of a host start together. One decodes, and the others wait for it.
     with FileLock(folder / ".lock"):
         if not (index.exists() and rows.exists()):
             index.unlink(missing_ok=True)

@@ -1,43 +1,38 @@
-"""Folders of images. Subfolders are classes, unless those at the top are named as splits."""
+"""Folders of images. Subfolders are classes, unless the top ones are named as splits."""
 
+import json
 import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
+from mmjax.data import pictures
 from mmjax.data.classes import check_spellings
 from mmjax.data.dataset import Dataset, Source
 from mmjax.data.decoded import decoded
-from mmjax.data.listed_labels import label_lists, listed_labels
 from mmjax.data.picture_files import SUFFIXES, read_picture, upright_size
-from mmjax.data.pictures import (
-    RGB,
-    as_rgb,
-    check_depth,
-    deep_range,
-    grey_if_all_are,
-    is_deep,
-    of_one_size,
-)
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
 _HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
-# The first of these that lies beside "train" is the test split.
+# The test split is the first of these folders that exists beside "train".
 _HELD_OUT = ("test", "val", "valid", "validation", "eval")
 _SPLIT = re.compile(
     rf"(?P<before>.*[ _-])?(?P<split>train|{'|'.join(_HELD_OUT)})(ing)?(?P<after>[ _-].*|set)?"
 )
-_UNREAD = (".arw", ".cr2", ".cr3", ".dcm", ".dng", ".jxl", ".nef", ".psd", ".raf")
+_UNSUPPORTED = (".arw", ".cr2", ".cr3", ".dcm", ".dng", ".jxl", ".nef", ".psd", ".raf")
 _DECODED_AT_ONCE = 32
-# Bytes. A smaller file's time goes to Python, which runs one thread at a time.
-_WORTH_A_THREAD = 30_000
+# Threads help only with larger files. Decoding a small file is mostly Python, under the GIL.
+_MIN_BYTES_FOR_THREADS = 30_000
+
+_LABEL_FILE = "dataset.json"
 
 _log = logging.getLogger(__name__)
 
@@ -56,8 +51,8 @@ def read_image_folder(folder: Path, reading: Reading) -> Source:
         names = [name[2:] if name[0] == name[1] else name[1:] for name in names]
     order, training = np.argsort(is_test, kind="stable"), int(np.sum(~is_test))
     images = _read_images([folder / paths[n] for n in order], reading)
-    if lists := label_lists(folder, paths):
-        listed = listed_labels(lists, [paths[n] for n in order])
+    if lists := _label_lists(folder, paths):
+        listed = _listed_labels(lists, [paths[n] for n in order])
         return Source.cut(Dataset(images, listed), training)
     classes = [names[n][0] if len(names[n]) > 1 else "" for n in order]
     if any(classes[:training]) and not all(classes[:training]):
@@ -77,21 +72,21 @@ def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
         if max(first) > reading.max_side or any(upright_size(file) != first for file in files):
             reading = reading._replace(image_size=reading.max_side)
             _log.info(
-                "Pictures are cropped to squares of side %d. data.image_size sets another.",
+                "Images are cropped to squares of side %d. data.image_size sets another side.",
                 reading.max_side,
             )
-    deep_ranges, animations = [], []
+    ranges_16_bit, animations = [], []
 
-    def read(file: Path) -> tuple[Path, RGB]:
-        image = as_rgb(file, picture := read_picture(file), reading)
-        if is_deep(picture) and not reading.pixel_range:
-            deep_ranges.append(deep_range(picture))
-        if picture.info.get("animated"):
+    def read(file: Path) -> tuple[Path, pictures.RGB]:
+        rgb = pictures.as_rgb(file, image := read_picture(file), reading)
+        if pictures.is_high_depth(image) and not reading.pixel_range:
+            ranges_16_bit.append(pictures.value_range(image))
+        if image.info.get("animated"):
             animations.append(file)
-        return file, image
+        return file, rgb
 
-    def named() -> Iterator[tuple[Path, RGB]]:
-        if files[0].stat().st_size < _WORTH_A_THREAD:
+    def named() -> Iterator[tuple[Path, pictures.RGB]]:
+        if files[0].stat().st_size < _MIN_BYTES_FOR_THREADS:
             yield from map(read, files)
             return
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as decoders:
@@ -99,19 +94,21 @@ def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
                 yield from decoders.map(read, files[start : start + _DECODED_AT_ONCE])
 
     def parts() -> Iterator[Dataset]:
-        yield from (Dataset(image[None]) for image in of_one_size(named(), len(files)))
-        # Here, so that pictures which are refused never reach the cache.
-        if deep_ranges:
-            check_depth(deep_ranges)
-            _log.warning("Pictures of 16 bits are scaled to 8, %d in all.", len(deep_ranges))
+        yield from (Dataset(image[None]) for image in pictures.of_one_size(named(), len(files)))
+        # Checked inside the generator, so that refused images never reach the cache.
+        if ranges_16_bit:
+            pictures.check_depth(ranges_16_bit)
+            _log.warning(
+                "Images with 16 bits were scaled to 8 bits, %d in all.", len(ranges_16_bit)
+            )
         if animations:
             _log.warning("Animations, such as %s, give only their first frame.", min(animations))
 
-    return grey_if_all_are(decoded(files, reading, parts()).examples)
+    return pictures.drop_colour_if_grey(decoded(files, reading, parts()).examples)
 
 
 def _test_mask(names: list[tuple[str, ...]]) -> Bool[np.ndarray, " count"] | None:
-    """Marks the test images, or returns None if the top folders are not splits."""
+    """Returns True for each test image, or None if the top folders are not splits."""
     tops = [name[0].lower() for name in names]
     # Such as Training and Testing, seg_train and seg_test, or train_64x64 and valid_64x64.
     found = {top: _SPLIT.fullmatch(top) for top in set(tops)}
@@ -141,12 +138,61 @@ def _image_paths(folder: Path) -> list[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith(_HIDDEN))
         inner = Path(parent).relative_to(folder)
         names = (name for name in files if not name.startswith(_HIDDEN))
-        paths += [inner / name for name in names if name.lower().endswith(SUFFIXES + _UNREAD)]
-    if unread := [path for path in paths if path.suffix.lower() in _UNREAD]:
-        _log.warning("Skipped %d pictures in formats such as that of %s.", len(unread), unread[0])
-    return sorted(set(paths) - set(unread), key=_name)
+        paths += [inner / name for name in names if name.lower().endswith(SUFFIXES + _UNSUPPORTED)]
+    if unsupported := [path for path in paths if path.suffix.lower() in _UNSUPPORTED]:
+        _log.warning(
+            "Skipped %d images in unsupported formats, such as %s.",
+            len(unsupported),
+            unsupported[0],
+        )
+    return sorted(set(paths) - set(unsupported), key=_name)
 
 
 def _name(path: Path) -> tuple[str, ...]:
-    """macOS stores an accent apart from its letter, which would sort otherwise."""
+    """Returns a path's parts in Unicode NFC. macOS decomposes accents, which changes the order."""
     return tuple(unicodedata.normalize("NFC", part) for part in path.parts)
+
+
+def _label_lists(folder: Path, paths: Sequence[Path]) -> dict[Path, list[Any]]:
+    """Returns the [file name, label] pairs of each dataset.json above `paths`, by its subfolder.
+
+    EDM's and StyleGAN's tools write this file beside their numbered folders of images.
+    """
+    lists = {}
+    parents = {path.parent for path in paths}
+    for inner in sorted(parents.union(*(parent.parents for parent in parents))):
+        if not (file := folder / inner / _LABEL_FILE).is_file():
+            continue
+        try:
+            record = json.loads(file.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{file} is not valid JSON ({error}). Correct it.") from None
+        # Other tools use the same file name for other things.
+        pairs = record.get("labels", {}) if isinstance(record, dict) else {}
+        if pairs is None or (isinstance(pairs, list) and all(map(_is_pair, pairs))):
+            lists[inner] = pairs or []
+    return lists
+
+
+def _listed_labels(
+    lists: dict[Path, list[Any]], paths: Sequence[Path]
+) -> Int[np.ndarray, " count"] | None:
+    """Returns the class of each of `paths`, or None if the lists have no classes."""
+    listed = {
+        _name(inner / name.replace("\\", "/")): label
+        for inner, pairs in lists.items()
+        for name, label in pairs
+    }
+    if not listed:
+        return None
+    if missing := [path for path in paths if _name(path) not in listed]:
+        raise UserError(f"{_LABEL_FILE} has no label for {missing[0]}. Add one.")
+    labels = [listed[_name(path)] for path in paths]
+    if not all(isinstance(label, int | str) for label in labels):
+        _log.warning("The labels in %s are not classes, so no image gets a class.", _LABEL_FILE)
+        return None
+    return np.array(labels)
+
+
+def _is_pair(entry: object) -> bool:
+    return isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)

@@ -1,4 +1,4 @@
-"""Examples in files that are mapped, so that they need not fit in memory."""
+"""Memory-mapped examples, for data sets that don't fit in memory."""
 
 import mmap
 import sys
@@ -13,8 +13,8 @@ from jaxtyping import Int
 from mmjax.errors import UserError
 
 IN_MEMORY_BYTES = 16 * 2**20
-# An archive may expand to this size, or to this many times its own.
-_FREE_EXPANSION, _MOST_RATIO = 2**29, 200
+# An archive may expand to this many bytes, or to this many times its own size.
+_MAX_BYTES, _MAX_RATIO = 2**29, 200
 
 
 def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
@@ -29,7 +29,7 @@ def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def write_rows(file: IO[bytes], parts: Iterable[np.ndarray]) -> np.ndarray:
-    """Returns an array of no rows, with their shape and type."""
+    """Writes `parts` to `file`. Returns an array of zero rows with their shape and dtype."""
     for part in parts:
         file.write(np.ascontiguousarray(part).data)
     file.flush()
@@ -41,7 +41,7 @@ def map_rows(file: IO[bytes] | Path, like: np.ndarray) -> np.ndarray:
 
 
 def take_rows(array: np.ndarray, rows: Int[np.ndarray, " batch"]) -> np.ndarray:
-    """Returns `array[rows]`. Pages of a mapped file are let go, or they count as our memory."""
+    """Returns `array[rows]`, and releases the pages of a mapped file so that memory stays low."""
     mapping: object = array
     while isinstance(mapping, np.ndarray):
         mapping = mapping.base
@@ -57,8 +57,9 @@ def take_rows(array: np.ndarray, rows: Int[np.ndarray, " batch"]) -> np.ndarray:
 
 
 def check_expansion(archive: Path, size: int) -> None:
-    if size > max(_FREE_EXPANSION, _MOST_RATIO * archive.stat().st_size):
+    """Refuses an archive that would expand to `size` bytes, if that suggests a zip bomb."""
+    if size > max(_MAX_BYTES, _MAX_RATIO * archive.stat().st_size):
         raise UserError(
-            f"it would expand to {size:,} bytes, past the limit of {_FREE_EXPANSION >> 20} MB or "
-            f"{_MOST_RATIO} times its size. If that is right, unpack it yourself."
+            f"it would expand to {size:,} bytes, past the limit of {_MAX_BYTES >> 20} MB or "
+            f"{_MAX_RATIO} times its size. If that is right, unpack it yourself."
         )

@@ -11,11 +11,11 @@ from jaxtyping import Float
 
 from mmjax.errors import UserError
 
-# Begins the text that stands for a workbook's formula with no value.
+# The prefix of the text that stands for a workbook's formula that has no computed value.
 UNCOMPUTED = "#UNCOMPUTED!"
-# Each one's decimal mark, and its mark for thousands.
+# The decimal mark and the thousands separator of each convention.
 _MARKS = {"point": (".", ","), "comma": (",", ".")}
-_TIDYING = [
+_CLEANUPS = [
     (r"\x{2212}", "-"),
     (r"\p{Zs}*\p{Sc}\p{Zs}*|^['+]|\p{Zs}*%$", ""),
     (r"^\((.*)\)$", r"-\1"),
@@ -39,45 +39,47 @@ def is_error(cell: str) -> bool:
 
 
 def as_numbers(
-    columns: Sequence[pa.ChunkedArray], decimal: str, points_are_usual: bool
+    columns: Sequence[pa.ChunkedArray], decimal: str, prefer_point: bool
 ) -> Float[np.ndarray, "rows columns"]:
-    """Reads all columns with one decimal mark: that given, or the only one that fits them all.
+    """Parses all columns with one decimal mark: `decimal`, or the only mark that fits every cell.
 
-    Where `points_are_usual`, 1.234 is read with a decimal point unless other cells say otherwise.
+    With `prefer_point`, 1.234 is read with a decimal point unless other cells rule that out.
     """
-    if decimal == "point" or (points_are_usual and not decimal):
+    if decimal == "point" or (prefer_point and not decimal):
         with suppress(pa.ArrowInvalid):
             if np.isfinite(numbers := _stacked(columns, lambda column: column)).all():
                 return numbers
-    tidy = [_tidied(column) for column in columns]
-    misses = {name: _misses(tidy, *_MARKS[name]) for name in ([decimal] if decimal else _MARKS)}
-    fitting = [name for name in misses if not misses[name].any()]
+    cleaned = [_cleaned(column) for column in columns]
+    mismatches = {
+        name: _mismatches(cleaned, *_MARKS[name]) for name in ([decimal] if decimal else _MARKS)
+    }
+    fitting = [name for name in mismatches if not mismatches[name].any()]
     if not fitting:
-        row, column = np.argwhere(min(misses.values(), key=np.count_nonzero))[0]
+        row, column = np.argwhere(min(mismatches.values(), key=np.count_nonzero))[0]
         raise NotANumberError(column, row)
     if len(fitting) > 1:
-        unclear = "," if points_are_usual else "[.,]"
-        for column in tidy:
-            if cells := column.filter(pc.match_substring_regex(column, unclear)):
+        ambiguous = "," if prefer_point else "[.,]"
+        for column in cleaned:
+            if cells := column.filter(pc.match_substring_regex(column, ambiguous)):
                 raise UserError(
-                    f"the mark in {cells[0]} may be a decimal one, or part thousands. "
+                    f"the mark in {cells[0]} may be a decimal mark or a thousands separator. "
                     "Set data.decimal to point or comma."
                 )
     mark, grouping = _MARKS[fitting[0]]
     numbers = _stacked(
-        tidy, lambda c: pc.replace_substring(pc.replace_substring(c, grouping, ""), mark, ".")
+        cleaned, lambda c: pc.replace_substring(pc.replace_substring(c, grouping, ""), mark, ".")
     )
     percent = np.stack([pc.ends_with(column, "%").to_numpy() for column in columns], axis=1)
     return np.where(percent, numbers / 100, numbers)
 
 
-def _tidied(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    for pattern, replacement in _TIDYING:
+def _cleaned(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    for pattern, replacement in _CLEANUPS:
         column = pc.replace_substring_regex(column, pattern, replacement)
     return column
 
 
-def _misses(columns: Sequence[pa.ChunkedArray], mark: str, grouping: str) -> np.ndarray:
+def _mismatches(columns: Sequence[pa.ChunkedArray], mark: str, grouping: str) -> np.ndarray:
     whole = rf"(\d+|[1-9]\d{{0,2}}([{grouping}]\d{{2,3}})*[{grouping}]\d{{3}})"
     number = rf"^-?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
     return ~np.stack([pc.match_substring_regex(c, number).to_numpy() for c in columns], axis=1)

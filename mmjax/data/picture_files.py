@@ -1,4 +1,4 @@
-"""One picture file, opened the right way up."""
+"""Reads one image file, and applies its orientation tag."""
 
 import warnings
 from collections.abc import Iterator
@@ -14,37 +14,59 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from mmjax.errors import UserError
 
-_OF_CAMERAS = (".jpg", ".jpeg", ".jpe", ".jfif", ".heic", ".heif", ".hif", ".avif", ".tif", ".tiff")
-SUFFIXES = (*_OF_CAMERAS, ".png", ".webp", ".gif", ".bmp", ".jp2", ".pbm", ".pgm", ".pnm", ".ppm")
-# Pillow goes by content, and would hand an EPS file under any name to Ghostscript.
+_PHOTO_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".heic",
+    ".heif",
+    ".hif",
+    ".avif",
+    ".tif",
+    ".tiff",
+)
+SUFFIXES = (
+    *_PHOTO_SUFFIXES,
+    ".png",
+    ".webp",
+    ".gif",
+    ".bmp",
+    ".jp2",
+    ".pbm",
+    ".pgm",
+    ".pnm",
+    ".ppm",
+)
+# Pillow picks a format by content, and would pass an EPS file with any suffix to Ghostscript.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "HEIF")
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
 _SIDEWAYS = (5, 6, 7, 8)
 
 register_heif_opener()
-# It warns at half the size that it refuses, which phones' photos reach.
+# Pillow warns at half the size that it refuses, and phone photos reach that size.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def read_picture(path: Path) -> Image.Image:
-    with opened(path) as picture:
-        # Pillow's mode hides the depth of colour, and loading forgets how the file stores it.
-        deep = any(map(_has_16_bits, picture.tile))
-        upright, size = ImageOps.exif_transpose(picture), picture.size
-        upright.info["bits"] = 16 if deep else 8
-        # A phone's JPEG may hold further pictures, such as a depth map, which are not frames.
-        moving = picture.format in _ANIMATED and getattr(picture, "is_animated", False)
-        upright.info["animated"] = moving
-        if not isinstance(picture, TiffImageFile):
+    with _opened(path) as image:
+        # Pillow's mode hides the bit depth of colour, and loading discards the tiles that show it.
+        has_16_bits = any(map(_has_16_bits, image.tile))
+        upright, size = ImageOps.exif_transpose(image), image.size
+        upright.info["bits"] = 16 if has_16_bits else 8
+        # A phone's JPEG may hold extra images, such as a depth map, which are not frames.
+        animated = image.format in _ANIMATED and getattr(image, "is_animated", False)
+        upright.info["animated"] = animated
+        if not isinstance(image, TiffImageFile):
             return upright
-        tags = picture.tag_v2
+        tags = image.tag_v2
         upright.info["bits"] = np.max(tags.get(ExifTags.Base.BitsPerSample, 1))
-        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0 and picture.mode.startswith("I;"):
-            # Zero is white, which Pillow heeds only up to 8 bits.
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0 and image.mode.startswith("I;"):
+            # Zero means white here. Pillow inverts such images only up to 8 bits.
             upright = Image.fromarray(~np.asarray(upright).astype(np.uint16))
-        if picture.is_animated:
-            picture.seek(1)
-            if picture.size == size:
+        if image.is_animated:
+            image.seek(1)
+            if image.size == size:
                 raise UserError(f"{path} has several pages. Save each as a file of its own.")
         return upright
 
@@ -55,22 +77,22 @@ def _has_16_bits(tile: tuple[Any, ...]) -> bool:
 
 
 def upright_size(path: Path) -> tuple[int, int]:
-    with opened(path) as picture:
-        # Pillow turns a TIFF's size itself.
-        tag = picture.format != "TIFF" and picture.getexif().get(ExifTags.Base.Orientation)
-        return picture.size[::-1] if tag in _SIDEWAYS else picture.size
+    with _opened(path) as image:
+        # Pillow has already applied the orientation to a TIFF's size.
+        tag = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation)
+        return image.size[::-1] if tag in _SIDEWAYS else image.size
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[ImageFile]:
+def _opened(path: Path) -> Iterator[ImageFile]:
     try:
-        with Image.open(path, formats=_FORMATS) as picture:
-            yield picture
+        with Image.open(path, formats=_FORMATS) as image:
+            yield image
     except UserError:
         raise
     except Image.DecompressionBombError as error:
         raise UserError(f"{path} is too large. {error} Shrink it.") from None
     except (OSError, EOFError, SyntaxError, ValueError) as error:
         raise UserError(
-            f"{path} is damaged, or of a rare kind ({error}). Move it out of the folder."
+            f"{path} is damaged, or in an unsupported format ({error}). Move it out of the folder."
         ) from None

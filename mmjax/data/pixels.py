@@ -1,4 +1,4 @@
-"""From an array of 3 or 4 axes to uint8 images. Other data of that shape is refused."""
+"""Converts arrays of 3 or 4 axes to uint8 images, and refuses arrays that are not images."""
 
 import logging
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Real, UInt8
 
-from mmjax.data.dataset import Dataset, Subset
+from mmjax.data.dataset import in_batches
 from mmjax.errors import UserError
 
 CHANNELS = (1, 3)
@@ -15,9 +15,9 @@ _IF_NOT_IMAGES = (
 )
 # In grey levels. It covers the rounding of float16.
 _LEVEL_TOLERANCE = 0.15
-# As fractions of a range: how near images come to its ends, and their least standard deviation.
-_NEAR_AN_END, _LEAST_CONTRAST = 0.02, 0.05
-_SMALLEST_SIDE = 5
+# Fractions of a pixel range: the largest gap to its ends, and the smallest standard deviation.
+_MAX_GAP, _MIN_CONTRAST = 0.02, 0.05
+_MIN_SIDE = 5
 
 _log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 def as_uint8(
     pixels: Real[np.ndarray, "*shape"], ends: Sequence[float]
 ) -> UInt8[np.ndarray, "*shape"]:
+    """Maps `ends`, the values of black and white, to 0 and 255, then rounds and clips."""
     return np.rint(_levels(pixels, ends)).clip(0, 255).astype(np.uint8)
 
 
@@ -54,28 +55,28 @@ def channels_last(
     return layouts[fitting[0]]
 
 
-def black_and_white(
+def infer_pixel_range(
     pixels: Real[np.ndarray, "count height width channels"],
     low: float,
     high: float,
     has_channel_axis: bool,
 ) -> tuple[int, int]:
-    """Returns the usual range that `pixels` are clearly in. They run from `low` to `high`."""
-    first = next(Subset.whole(Dataset(pixels)).batches())
+    """Returns the standard range that `pixels` clearly have, given their extremes `low`, `high`."""
+    first = next(in_batches(pixels))
     distinct = np.unique(first)
-    # The levels of [-1, 1] are odd multiples of 1/255. A few may be so by chance, as 0.2 and 1 are.
+    # The levels of [-1, 1] are odd multiples of 1/255. A few values can be by chance, as 0.2 is.
     ranges = [(-1, 1)] * (low < 0 or len(distinct) >= 8) + [(0, 1)] + [(0, 255)] * (high > 16)
-    # Half a grey level of slack forgives the rounding of whatever scaled them.
+    # Allow half a grey level for rounding in the program that scaled the pixels.
     ranges = [r for r in ranges if np.abs(_levels(np.array([low, high]), r) - 127.5).max() < 128]
     for ends in ranges:
         if len(np.unique(as_uint8(distinct, ends))) == len(distinct) and _on_levels(pixels, ends):
             return ends
-    # Rounding now loses something, so the shape and the values must both be those of images.
+    # Rounding is lossy from here on, so both the shape and the values must look like images.
     height, width = pixels.shape[1:3]
-    if min(height, width) >= _SMALLEST_SIDE and (has_channel_axis or height == width):
+    if min(height, width) >= _MIN_SIDE and (has_channel_axis or height == width):
         for black, white in ranges:
             gap, span = max(low - black, white - high), white - black
-            if gap < _NEAR_AN_END * span and first.std(dtype=float) > _LEAST_CONTRAST * span:
+            if gap < _MAX_GAP * span and first.std(dtype=float) > _MIN_CONTRAST * span:
                 _log.warning(
                     "An array is read as images in [%d, %d], and rounded to 256 levels. %s",
                     *(black, white, _IF_NOT_IMAGES),
@@ -89,7 +90,8 @@ def black_and_white(
 
 
 def _on_levels(pixels: Real[np.ndarray, "count *shape"], ends: Sequence[float]) -> bool:
-    levels = (_levels(batch, ends) for batch in Subset.whole(Dataset(pixels)).batches())
+    """Whether every pixel is one of the 256 grey levels between `ends`."""
+    levels = (_levels(batch, ends) for batch in in_batches(pixels))
     return all(np.abs(each - np.rint(each)).max() < _LEVEL_TOLERANCE for each in levels)
 
 

@@ -1,4 +1,4 @@
-"""The choices that a file leaves open. Each has the name of its setting under `data`."""
+"""Options for reading a data source. Each has the name of its setting under `data`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,20 +7,21 @@ from mmjax.errors import UserError, look_up
 
 
 class Reading(NamedTuple):
-    """What is empty is worked out from the file, or asked for if it can't be.
+    """Options for reading a source. An empty option is inferred, or asked for if it can't be.
 
     Attributes:
         image_size: Crops and resizes the images of a folder or of tfds to a square of this side.
-        crop: The side of the central square that is taken first, if not the largest.
-        max_side: The `image_size` of a folder whose pictures are larger than this, or differ.
-        pixel_range: The values of black and of white, in arrays and in deep pictures.
-        channels: "first", "last" or "none": where an array has them.
-        sheet: The one to read of a workbook's sheets, by name or by number from 1.
+        crop: The side of the central square that is cropped first. The default is the largest.
+        max_side: Acts as `image_size` if a folder's images are larger than this or differ in size.
+        pixel_range: The values of black and white, in arrays and in images of more than 8 bits.
+        channels: "first", "last" or "none": the position of an array's channel axis.
+        sheet: The sheet of a workbook to read, by name or by number from 1.
         id_columns: A table's columns to leave out, by name or by number from 1.
-        label_column: Its column of classes.
-        header: "yes" or "no": whether a first row of numbers is the columns' names.
-        decimal: "point" or "comma": its decimal mark.
-        columns: Those of another source, to take in that order. They are "" if it has no names.
+        label_column: A table's column of classes.
+        header: "yes" or "no": whether a first row of numbers holds the column names.
+        decimal: "point" or "comma": a table's decimal mark.
+        columns: The column names of another source, to select in that order. Each is "" if that
+            source has no header.
     """
 
     image_size: int | None = None
@@ -57,10 +58,10 @@ def checked_reading(**options: Any) -> Reading:
 
 
 def columns_like(names: Sequence[str], shape: tuple[int, ...]) -> Sequence[str]:
-    """Returns the `columns` that read a second source as one of these names and this shape."""
+    """Returns the `columns` option that matches a source with these column names and shape."""
     return names or [""] * (shape[0] if len(shape) == 1 else 0)
 
 
 def reading_options(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Picks them out of a config's `data` section."""
+    """Returns the `Reading` options in a config's `data` section."""
     return {name: settings[name] for name in Reading._fields if name in settings}

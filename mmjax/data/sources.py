@@ -1,4 +1,4 @@
-"""From a name or a path to data."""
+"""Reads a data source, given its name or its path."""
 
 import csv
 import pickle
@@ -8,10 +8,9 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from mmjax.data import arrays, cifar, folders, idx, imagenet
-from mmjax.data.builtin import BUILTIN
+from mmjax.data import arrays, folders, original_formats
 from mmjax.data.dataset import Dataset, Source
-from mmjax.data.downloads import DOWNLOADS, fetch
+from mmjax.data.named import BUILTIN, DOWNLOADS, fetch
 from mmjax.data.reading import Reading, checked_reading
 from mmjax.data.splits import load_split
 from mmjax.data.tfds import read_tfds
@@ -32,11 +31,10 @@ _FILE_READERS = {
     ".npy": arrays.read_npy,
     ".npz": arrays.read_npz,
     **dict.fromkeys(_TABLES, _read_table),
-    "ubyte": idx.read_idx_file,
-    "ubyte.gz": idx.read_idx_file,
-    ".tar.gz": cifar.read_cifar_archive,
+    **dict.fromkeys(("ubyte", "ubyte.gz"), original_formats.read_idx_file),
+    ".tar.gz": original_formats.read_cifar_archive,
 }
-_DAMAGED = (
+_READ_ERRORS = (
     OSError,
     EOFError,
     MemoryError,
@@ -50,13 +48,24 @@ _DAMAGED = (
 
 
 def load_data(source: str | Path, split: str | None = None, **options: Any) -> Dataset:
-    """Loads uint8 NHWC images or float32 rows, with their labels if there are any.
+    """Loads images or rows, with their labels, from a name or a path.
 
     Args:
-        source: A data set's name, `tfds:NAME`, or the path of an image folder, a .npy or .npz
-            file, a table, or the original files of MNIST, CIFAR-10 or downsampled ImageNet.
-        split: "train", "validation" or "test". By default, everything in the source's order.
-        **options: Those of `Reading`, such as `image_size`, `crop` and `label_column`.
+        source: A data set's name, `tfds:NAME`, or the path of an image folder, a .npy or .npz file,
+            a table, or the original files of MNIST, CIFAR-10 or downsampled ImageNet.
+        split: "train", "validation" or "test". By default, all examples in the source's order.
+        **options: The `data` settings that say how to read the source: `image_size`, `crop`,
+            `max_side`, `pixel_range`, `channels`, `sheet`, `id_columns`, `label_column`, `header`
+            and `decimal`.
+
+    Returns:
+        A `Dataset` of uint8 images [count, height, width, channels] or float32 rows [count,
+        features], with labels [count] or None.
+
+    Example:
+        >>> images, labels = mmjax.load_data("digits")
+        >>> images.shape, labels.shape
+        ((1797, 8, 8, 1), (1797,))
     """
     found = read_source(source, **options)
     mapped = split is None and str(source).lower().endswith(".npy")
@@ -82,7 +91,7 @@ def read_source(source: str | Path, **options: Any) -> Source:
             )
         try:
             found = _read_path(path, reading)
-        except _DAMAGED as error:
+        except _READ_ERRORS as error:
             raise UserError(f"Cannot read {path}: {error}") from None
     for_tables = reading.sheet or reading.id_columns or reading.label_column
     is_table = path.name.lower().endswith(_TABLES)
@@ -102,13 +111,7 @@ def read_source(source: str | Path, **options: Any) -> Source:
 
 def _read_path(path: Path, reading: Reading) -> Source:
     if path.is_dir():
-        if idx.image_files(path):
-            return idx.read_idx_folder(path)
-        if cifar.batch_files(path):
-            return cifar.read_cifar_folder(path)
-        if imagenet.batch_files(path):
-            return imagenet.read_imagenet_folder(path)
-        return folders.read_image_folder(path, reading)
+        return original_formats.read_folder(path) or folders.read_image_folder(path, reading)
     for ending, read in _FILE_READERS.items():
         if path.name.lower().endswith(ending):
             return read(path, reading)

@@ -1,4 +1,4 @@
-"""Training, validation and test splits that no seed changes."""
+"""Training, validation and test splits that don't depend on any seed."""
 
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ def split_source(source: Source, validation_fraction: float = VALIDATION_FRACTIO
 def load_split(
     source: Source, split: str | None, validation_fraction: float = VALIDATION_FRACTION
 ) -> Dataset:
-    """Reads the split of that name, or with none everything in the source's order."""
+    """Reads the named split, or with `split=None` all examples in the source's order."""
     if split is None:
         return concatenate([part for part in (source.train, source.test) if part])
     return look_up(split_source(source, validation_fraction)._asdict(), split, "split").load()

@@ -18,76 +18,76 @@ from mmjax.data.numbers import (
     looks_like_a_number,
 )
 from mmjax.data.reading import Reading
-from mmjax.data.sheets import Sheet, read_sheet
+from mmjax.data.table_text import TextTable, read_text_table
 from mmjax.errors import UserError
 from mmjax.storage.samples import unquoted_name
 
-_LIKE_AN_ID = re.compile(r"(?i:(.*[ _.-])?id|index|row|no\.?|#|unnamed: \d+)|.*[a-z]I[Dd]")
-_A_SUMMARY = re.compile(r"(?i)((grand )?totals?|sum|mean|average|median|s\.?t?d\.?(ev)?):?")
-_ROLES = "Name it in data.id_columns to leave it out, or in data.label_column if it has classes."
+_ID_NAME = re.compile(r"(?i:(.*[ _.-])?id|index|row|no\.?|#|unnamed: \d+)|.*[a-z]I[Dd]")
+_SUMMARY_NAME = re.compile(r"(?i)((grand )?totals?|sum|mean|average|median|s\.?t?d\.?(ev)?):?")
+_HINT = "Name it in data.id_columns to leave it out, or in data.label_column if it has classes."
 
 
 def read_table(path: Path, reading: Reading) -> Source:
-    sheet = read_sheet(path, reading)
-    sheet = sheet._replace(names=[unquoted_name(name) for name in sheet.names])
-    if not len(sheet.lines):
+    table = read_text_table(path, reading)
+    table = table._replace(names=[unquoted_name(name) for name in table.names])
+    if not len(table.lines):
         raise UserError("it has no rows below its header.")
-    label, places = _roles(sheet, reading)
-    numbers = _numbers(sheet, places)
-    _refuse_ids(sheet, places, numbers)
-    _refuse_totals(sheet, places, numbers)
-    names = tuple(sheet.names[n] for n in places if sheet.names)
-    labels = None if label is None else _labels(sheet, label)
-    dataset = as_dataset(numbers, labels, names=[_called(sheet, place) for place in places])
+    label, indices = _select_columns(table, reading)
+    numbers = _numbers(table, indices)
+    _refuse_ids(table, indices, numbers)
+    _refuse_totals(table, indices, numbers)
+    names = tuple(table.names[n] for n in indices if table.names)
+    labels = None if label is None else _labels(table, label)
+    dataset = as_dataset(numbers, labels, names=[_column_name(table, index) for index in indices])
     return Source(dataset, columns=names)
 
 
-def _numbers(sheet: Sheet, places: list[int]) -> Float[np.ndarray, "rows columns"]:
-    columns, stored = [sheet.columns[n] for n in places], sheet.stored
+def _numbers(table: TextTable, indices: list[int]) -> Float[np.ndarray, "rows columns"]:
+    columns, stored = [table.columns[n] for n in indices], table.stored
     if stored is not None:
-        # The decimal mark is that of a workbook's text. Its numbers have none.
-        columns = [pc.if_else(np.isnan(stored[:, n]), sheet.columns[n], "0") for n in places]
+        # The decimal mark applies only to a workbook's text cells, not to its numeric cells.
+        columns = [pc.if_else(np.isnan(stored[:, n]), table.columns[n], "0") for n in indices]
     try:
-        numbers = as_numbers(columns, sheet.decimal, sheet.delimiter != ";")
+        numbers = as_numbers(columns, table.decimal, table.delimiter != ";")
     except NotANumberError as cell:
-        raise _not_a_number(sheet, places[cell.column], cell.row) from None
+        raise _not_a_number(table, indices[cell.column], cell.row) from None
     if stored is None:
         return numbers
-    return np.where(np.isnan(stored[:, places]), numbers, stored[:, places])
+    return np.where(np.isnan(stored[:, indices]), numbers, stored[:, indices])
 
 
-def _roles(sheet: Sheet, reading: Reading) -> tuple[int | None, list[int]]:
-    """Returns the place of the labels, and those of the data."""
-    every = list(range(len(sheet.columns)))
-    if any(reading.columns) and sheet.names:
+def _select_columns(table: TextTable, reading: Reading) -> tuple[int | None, list[int]]:
+    """Returns the index of the label column, and the indices of the data columns."""
+    every = list(range(len(table.columns)))
+    if any(reading.columns) and table.names:
         asked = str(reading.label_column).strip().lower()
         by_number = asked.isdigit() and len(every) > len(reading.columns)
-        has_label = by_number or asked in {name.lower() for name in sheet.names if name}
-        label = _place(sheet, reading.label_column) if has_label else None
-        if list(reading.columns) == sheet.names:
+        has_label = by_number or asked in {name.lower() for name in table.names if name}
+        label = _column_index(table, reading.label_column) if has_label else None
+        if list(reading.columns) == table.names:
             return label, every
-        return label, [_place(sheet, name, by_number=False) for name in reading.columns]
+        return label, [_column_index(table, name, by_number=False) for name in reading.columns]
     if len(reading.columns) == len(every):
-        # Such as a run's own samples, which have no ids or labels.
+        # For example, a run's own samples, which have no ids or labels.
         return None, every
-    label = _place(sheet, reading.label_column) if reading.label_column else None
-    left_out = {label, *(_place(sheet, name) for name in reading.id_columns)}
-    for place, column in enumerate(sheet.columns):
-        unnamed = not (sheet.names and sheet.names[place])
+    label = _column_index(table, reading.label_column) if reading.label_column else None
+    left_out = {label, *(_column_index(table, name) for name in reading.id_columns)}
+    for index, column in enumerate(table.columns):
+        unnamed = not (table.names and table.names[index])
         # pandas and R write their row names under an empty name.
-        row_names = place == 0 and bool(sheet.names)
-        if unnamed and row_names and place not in left_out:
-            _check_row_names(sheet)
+        row_names = index == 0 and bool(table.names)
+        if unnamed and row_names and index not in left_out:
+            _check_row_names(table)
         if unnamed and (row_names or pc.all(pc.equal(column, "")).as_py()):
-            left_out.add(place)
-    if not (places := [n for n in range(len(sheet.columns)) if n not in left_out]):
+            left_out.add(index)
+    if not (indices := [n for n in range(len(table.columns)) if n not in left_out]):
         raise UserError("no column is left, once its ids and labels are taken out.")
-    return label, places
+    return label, indices
 
 
-def _check_row_names(sheet: Sheet) -> None:
-    """Row names are text or whole numbers. Decimals may be data whose name is missing."""
-    cells = sheet.columns[0]
+def _check_row_names(table: TextTable) -> None:
+    """Refuses an unnamed first column of decimals, which may be data and not row names."""
+    cells = table.columns[0]
     is_number = pc.match_substring_regex(cells, r"^([-+]?\d*[.,]?\d*([eE][-+]?\d+)?)$")
     decimals = cells.filter(pc.match_substring_regex(cells, r"[.,]\d*[1-9]"))
     if pc.all(is_number).as_py() and len(decimals):
@@ -97,74 +97,74 @@ def _check_row_names(sheet: Sheet) -> None:
         )
 
 
-def _place(sheet: Sheet, name: str | int, by_number: bool = True) -> int:
+def _column_index(table: TextTable, name: str | int, by_number: bool = True) -> int:
     text = str(name).strip()
-    places = [n for n, each in enumerate(sheet.names) if each == text]
-    places = places or [n for n, each in enumerate(sheet.names) if each.lower() == text.lower()]
-    if len(places) == 1:
-        return places[0]
-    if by_number and text.isdigit() and 1 <= int(text) <= len(sheet.columns):
+    indices = [n for n, each in enumerate(table.names) if each == text]
+    indices = indices or [n for n, each in enumerate(table.names) if each.lower() == text.lower()]
+    if len(indices) == 1:
+        return indices[0]
+    if by_number and text.isdigit() and 1 <= int(text) <= len(table.columns):
         return int(text) - 1
-    known = f"Its columns are {sheet.names!r:.300}." if sheet.names else "Give a number from 1."
-    raise UserError(f"it has {len(places) or 'no'} columns called {text!r}. {known}")
+    known = f"Its columns are {table.names!r:.300}." if table.names else "Give a number from 1."
+    raise UserError(f"it has {len(indices) or 'no'} columns called {text!r}. {known}")
 
 
-def _labels(sheet: Sheet, place: int) -> np.ndarray:
-    cells = sheet.columns[place].to_pylist()
+def _labels(table: TextTable, index: int) -> np.ndarray:
+    cells = table.columns[index].to_pylist()
     labels = np.array([unicodedata.normalize("NFC", " ".join(cell.split())) for cell in cells])
     if len(empty := np.flatnonzero(labels == "")):
-        raise UserError(f"line {sheet.lines[empty[0]]} has no label. Give it one.")
+        raise UserError(f"line {table.lines[empty[0]]} has no label. Give it one.")
     if errors := [label for label in np.unique(labels) if is_error(label)]:
-        raise _not_computed(sheet, place, np.flatnonzero(np.isin(labels, errors))[0])
+        raise _not_computed(table, index, np.flatnonzero(np.isin(labels, errors))[0])
     whole = all(re.fullmatch(r"0|-?[1-9]\d{0,8}", label) for label in np.unique(labels))
     return labels.astype(int) if whole else labels
 
 
-def _not_computed(sheet: Sheet, place: int, row: int) -> UserError:
-    cell = sheet.columns[place][row].as_py()
-    found = f"line {sheet.lines[row]} has {cell.removeprefix(f'{UNCOMPUTED} ')!r:.60}"
+def _not_computed(table: TextTable, index: int, row: int) -> UserError:
+    cell = table.columns[index][row].as_py()
+    found = f"line {table.lines[row]} has {cell.removeprefix(f'{UNCOMPUTED} ')!r:.60}"
     if cell.startswith(UNCOMPUTED):
         return UserError(
-            f"{found} in {_called(sheet, place)}, a formula with no value yet. "
+            f"{found} in {_column_name(table, index)}, a formula with no value yet. "
             "Open the workbook in a spreadsheet program, and save it."
         )
-    return UserError(f"{found} in {_called(sheet, place)}. Correct or remove that row.")
+    return UserError(f"{found} in {_column_name(table, index)}. Correct or remove that row.")
 
 
-def _not_a_number(sheet: Sheet, place: int, row: int) -> UserError:
-    cells, column = sheet.columns[place], _called(sheet, place)
+def _not_a_number(table: TextTable, index: int, row: int) -> UserError:
+    cells, column = table.columns[index], _column_name(table, index)
     if is_error(cells[row].as_py()):
-        return _not_computed(sheet, place, row)
+        return _not_computed(table, index, row)
     first = cells[:20].to_pylist()
     if 2 * sum(map(looks_like_a_number, first)) < len(first):
-        return UserError(f"{column} is not numbers: it has {cells[row].as_py()[:40]!r}. {_ROLES}")
+        return UserError(f"{column} is not numbers: it has {cells[row].as_py()[:40]!r}. {_HINT}")
     found = repr(cells[row].as_py()[:40]) if cells[row].as_py() else "nothing"
     return UserError(
-        f"line {sheet.lines[row]} has {found} in {column}, which is not a finite number like the "
-        "others. Mend or remove that row, or leave the column out with data.id_columns."
+        f"line {table.lines[row]} has {found} in {column}, which is not a finite number like the "
+        "others. Fix or remove that row, or leave the column out with data.id_columns."
     )
 
 
-def _refuse_ids(sheet: Sheet, places: list[int], numbers: np.ndarray) -> None:
-    for place, values in zip(places, numbers.T, strict=True):
-        named_so = sheet.names and _LIKE_AN_ID.fullmatch(sheet.names[place])
-        if named_so and not np.any(values % 1) and len(np.unique(values)) == len(values):
-            raise UserError(f"{_called(sheet, place)} looks like ids. {_ROLES} If not, rename it.")
+def _refuse_ids(table: TextTable, indices: list[int], numbers: np.ndarray) -> None:
+    for index, values in zip(indices, numbers.T, strict=True):
+        name_matches = table.names and _ID_NAME.fullmatch(table.names[index])
+        if name_matches and not np.any(values % 1) and len(np.unique(values)) == len(values):
+            raise UserError(
+                f"{_column_name(table, index)} looks like ids. {_HINT} If not, rename it."
+            )
 
 
-def _refuse_totals(sheet: Sheet, places: list[int], numbers: np.ndarray) -> None:
-    for column in (column for n, column in enumerate(sheet.columns) if n not in places):
+def _refuse_totals(table: TextTable, indices: list[int], numbers: np.ndarray) -> None:
+    for column in (column for n, column in enumerate(table.columns) if n not in indices):
         for row in (0, len(numbers) - 1):
-            named_so = _A_SUMMARY.fullmatch(name := column[row].as_py())
-            if named_so and pc.sum(pc.equal(column, name)).as_py() == 1:
-                raise UserError(
-                    f"line {sheet.lines[row]}, {name!r}, is no example. Remove that row."
-                )
+            name_matches = _SUMMARY_NAME.fullmatch(name := column[row].as_py())
+            if name_matches and pc.sum(pc.equal(column, name)).as_py() == 1:
+                raise UserError(f"line {table.lines[row]}, {name!r}, is not an example. Remove it.")
     others, last = numbers[:-1], numbers[-1]
     beyond = np.abs(last) > np.abs(others).max(axis=0, initial=0)
     if len(others) > 2 and beyond.any() and np.allclose(last, others.sum(axis=0), rtol=1e-3):
-        raise UserError(f"line {sheet.lines[-1]} is the total of the others. Remove that row.")
+        raise UserError(f"line {table.lines[-1]} is the total of the others. Remove that row.")
 
 
-def _called(sheet: Sheet, place: int) -> str:
-    return f"column {sheet.names[place]!r}" if sheet.names else f"column {place + 1}"
+def _column_name(table: TextTable, index: int) -> str:
+    return f"column {table.names[index]!r}" if table.names else f"column {index + 1}"

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from mmjax.data.dataset import Dataset, Source
 from mmjax.data.decoded import decoded
-from mmjax.data.pictures import RGB, as_rgb, grey_if_all_are, of_one_size
+from mmjax.data.pictures import RGB, as_rgb, drop_colour_if_grey, of_one_size
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 from mmjax.storage.samples import to_picture
@@ -21,7 +21,7 @@ _CHUNK = 1_024
 
 
 def read_tfds(name: str, reading: Reading) -> Source:
-    """Reads the splits `train` and `test`, or else `validation`. It prepares them if need be."""
+    """Reads the splits `train` and `test` (or else `validation`), preparing them if necessary."""
     builder = _prepared(name)
     sizes = {split: info.num_examples for split, info in builder.info.splits.items()}
     if "train" not in sizes:
@@ -44,19 +44,18 @@ def read_tfds(name: str, reading: Reading) -> Source:
         for pixels in of_one_size(named(), sum(sizes[split] for split in splits)):
             yield Dataset(pixels[None], np.array(labels[-1:]) if label else None)
 
-    images, classes = decoded(
-        sorted(Path(builder.data_dir).glob("*.array_record*")), reading, parts()
-    )
-    return Source.cut(Dataset(grey_if_all_are(images), classes), sizes["train"])
+    files = sorted(Path(builder.data_dir).glob("*.array_record*"))
+    images, classes = decoded(files, reading, parts())
+    return Source.cut(Dataset(drop_colour_if_grey(images), classes), sizes["train"])
 
 
 def _prepared(name: str) -> Any:
-    # A stored config may be a stranger's. Namespaces and keywords would let it pick code to run.
+    # A stored config may be untrusted. Namespaces and keywords would let it choose code to run.
     if not re.fullmatch(r"\w+(/[\w.+-]+)?(:[\d.*]+)?", name):
         raise UserError("give NAME, NAME/CONFIG or either with :VERSION, and no other options.")
     import tensorflow_datasets as tfds
 
-    # Neither the community index nor Google's bucket is asked: data comes from its makers.
+    # Don't query the community index or Google's bucket: data comes from its publishers.
     visibility = tfds.core.visibility
     public_only = visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC])
     with public_only, redirect_stdout(sys.stderr):
@@ -64,7 +63,7 @@ def _prepared(name: str) -> Any:
             builder = tfds.builder(name)
             _keys(builder.info)
             if not builder.is_prepared():
-                # A run's processes start together, and one of them prepares it for all.
+                # A run's processes start together. One prepares the data, and the others wait.
                 with FileLock(Path(builder.data_dir_root, ".mmjax.lock")):
                     builder = tfds.builder(name)
                     settings = tfds.download.DownloadConfig(try_download_gcs=False)
@@ -91,7 +90,7 @@ def _prepared(name: str) -> Any:
 
 
 def _keys(info: Any) -> tuple[str, str | None]:
-    """Returns the names of the image and of the class, if it has one."""
+    """Returns the names of the image feature and of the label feature, if there is one."""
     from tensorflow_datasets.core.features import ClassLabel
     from tensorflow_datasets.core.features import Image as ImageFeature
 

@@ -1,4 +1,4 @@
-"""The map between users' examples and the space that a flow works in."""
+"""The normalisation between the user's examples and the space that a flow works in."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -9,13 +9,16 @@ from jaxtyping import ArrayLike, Float, Float32
 from mmjax.data.dataset import Examples, Subset
 from mmjax.errors import UserError
 
-# Of float32.
+# exp(88) is about the largest float32.
 _LARGEST_LOG = 88
 
 
 @dataclass(frozen=True)
 class Units:
-    """example = centre + scale · x, or with `log1p` the expm1 of that. Images are then rounded."""
+    """example = centre + scale · x, or expm1(centre + scale · x) with `log1p`.
+
+    Images are then rounded to uint8.
+    """
 
     shape: tuple[int, ...]
     centre: tuple[float, ...]
@@ -58,9 +61,8 @@ class Units:
         return (examples - np.array(self.centre, np.float32)) / scale
 
     def decode(self, x: Float[ArrayLike, "batch *shape"]) -> Examples:
-        values = np.asarray(x) * np.array(self.scale, np.float32) + np.array(
-            self.centre, np.float32
-        )
+        centre, scale = np.array(self.centre, np.float32), np.array(self.scale, np.float32)
+        values = np.asarray(x) * scale + centre
         if self.log1p:
             return np.expm1(values.clip(0, _LARGEST_LOG))
         return np.clip(np.rint(values), 0, 255).astype(np.uint8) if self.images else values

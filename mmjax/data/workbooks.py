@@ -1,4 +1,4 @@
-"""The cells of one sheet of a workbook. A cell that has no value says why, as an error's text."""
+"""Reads the cells of one sheet of a workbook. A cell that failed holds its error's text."""
 
 import re
 import warnings
@@ -13,7 +13,7 @@ from mmjax.data.numbers import UNCOMPUTED
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
-# Rows of one length, from cell A1 on. An empty cell is None.
+# Rows of equal length, starting at cell A1. An empty cell is None.
 Cells: TypeAlias = list[list[Any]]
 # Each formula's text, by its row and column from 0.
 Formulas: TypeAlias = dict[tuple[int, int], str]
@@ -46,7 +46,7 @@ def read_cells(path: Path, reading: Reading) -> Cells:
 def _chosen(names: list[str], filled: list[str], reading: Reading) -> str:
     """Returns the name of the sheet to read. `filled` are the sheets that have cells."""
     asked = str(reading.sheet)
-    # A second source, such as the samples in `compare`, need not have the first one's sheets.
+    # A second source, such as the samples in `compare`, need not have the first source's sheets.
     if len(filled) == 1 and (not asked or reading.columns):
         return filled[0]
     by_number = {str(number): name for number, name in enumerate(names, 1)}
@@ -78,7 +78,7 @@ def _formulas(path: Path) -> tuple[dict[str, Formulas], bool]:
     import openpyxl
 
     formulas = {}
-    # It warns of styles and extensions that it would not write back.
+    # openpyxl warns about styles and extensions that it could not write back.
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         for sheet in openpyxl.load_workbook(file, read_only=True).worksheets:
             sheet.reset_dimensions()

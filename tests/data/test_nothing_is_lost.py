@@ -275,7 +275,7 @@ def test_deep_colour_is_scaled_to_8_bits_unless_it_would_be_dark(tmp_path, name,
     save(tmp_path / "a.png", IMAGES[0])
     save_deep_colour(tmp_path / name, IMAGES[1] * np.uint16(257))
     np.testing.assert_array_equal(load_data(tmp_path).examples, IMAGES[:2])
-    assert "scaled to 8, 1 in all" in caplog.text
+    assert "scaled to 8 bits, 1 in all" in caplog.text
     for gain in (16, 64):
         save_deep_colour(tmp_path / name, IMAGES[1] * np.uint16(gain))
         with pytest.raises(UserError, match="nearly black"):

@@ -112,7 +112,7 @@ def test_ids_are_left_out_and_labels_kept_by_name_or_number(read):
         ("4000,3998,3996\n1,5,8\n7,3,4\n", "line 1 may be"),
         ("NA,NA\n1.5,2\n3,4\n", "line 1 has 'NA'"),
         ("1.125 2\n#9.5 9.5\n3 4\n5 1\n", "line 2 has '#9.5'"),
-        (",a,b\nx,1,2\ny,2,5\nMean,1.5,3.5\n", "line 4, 'Mean', is no example"),
+        (",a,b\nx,1,2\ny,2,5\nMean,1.5,3.5\n", "line 4, 'Mean', is not an example"),
         (',a\nx,1\n"big,2\ny,3\nz",4\nw,5\n', "quote in line 3"),
         ("a,b\n", "no column of numbers"),
         ("", "no column of numbers"),

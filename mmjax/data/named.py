@@ -1,12 +1,18 @@
-"""Data sets by name, from their makers."""
+"""Data sets by name: built-in ones, and those that are downloaded from their publishers."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
+from mmjax.data.dataset import Dataset
 from mmjax.storage.cache import download
 
-# Each one's address, and the SHA-256 of each file there.
+_TOY_SIZE = 20_000
+
+# Each data set's base URL, and the SHA-256 of each of its files.
 DOWNLOADS: dict[str, tuple[str, dict[str, str]]] = {
-    # The makers' files, from the mirror that tensorflow-datasets uses too.
+    # The original files, from the mirror that tensorflow-datasets also uses.
     "mnist": (
         "https://storage.googleapis.com/cvdf-datasets/mnist",
         {
@@ -52,8 +58,43 @@ DOWNLOADS: dict[str, tuple[str, dict[str, str]]] = {
 }
 
 
+def digits() -> Dataset:
+    """The 1,797 8x8 images of the UCI optical digits (Alpaydin and Kaynak), from scikit-learn."""
+    from sklearn.datasets import load_digits
+
+    found = load_digits()
+    return Dataset(np.rint(found.images[..., None] * 255 / 16).astype(np.uint8), found.target)
+
+
+def moons() -> Dataset:
+    from sklearn.datasets import make_moons
+
+    points, labels = make_moons(_TOY_SIZE, noise=0.06, random_state=0)
+    return Dataset((2 * points - [1, 0.5]).astype(np.float32), labels)
+
+
+def eight_gaussians() -> Dataset:
+    labels = np.arange(_TOY_SIZE) % 8
+    centres = 2 * np.stack([np.cos(labels * np.pi / 4), np.sin(labels * np.pi / 4)], axis=1)
+    return Dataset(np.random.RandomState(0).normal(centres, 0.15).astype(np.float32), labels)
+
+
+def checkerboard() -> Dataset:
+    dark = np.array([(i, j) for i in range(-2, 2) for j in range(-2, 2) if (i + j) % 2 == 0])
+    corners = dark[np.arange(_TOY_SIZE) % len(dark)]
+    return Dataset(np.random.RandomState(0).uniform(corners, corners + 1).astype(np.float32))
+
+
+BUILTIN: dict[str, Callable[[], Dataset]] = {
+    "digits": digits,
+    "moons": moons,
+    "eight_gaussians": eight_gaussians,
+    "checkerboard": checkerboard,
+}
+
+
 def fetch(name: str) -> Path:
-    """Returns the data set's one file, or the folder of its several."""
+    """Downloads a data set. Returns its file, or its folder if it has several files."""
     address, files = DOWNLOADS[name]
     paths = [download(f"{address}/{file}", sha256, name) for file, sha256 in files.items()]
     return paths[0] if len(paths) == 1 else paths[0].parent
