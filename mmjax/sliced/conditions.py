@@ -1,4 +1,4 @@
-"""Conditions of any structure, as a class and a short row of values for each example."""
+"""Encodes conditions of any structure as a class index and a short vector for each example."""
 
 from typing import NamedTuple
 
@@ -13,15 +13,21 @@ from mmjax.metrics.scaling import Scaling, fit_scaling
 
 Matrix = Float[Array | np.ndarray, "rows columns"]
 
-# More classes than this get random codes of that length, in place of one-hot ones.
-_LONGEST_CLASS_CODE = 32
-# Whole numbers that repeat less than this, on average, are counts or IDs and not classes.
-_EXAMPLES_A_CLASS = 8
-_MOST_VALUES = 16
+# With more classes than this, a class gets a random code of this length, not a one-hot code.
+_MAX_CODE_LENGTH = 32
+# Integers that repeat less often than this, on average, are counts or IDs and not classes.
+_MIN_EXAMPLES_PER_CLASS = 8
+_MAX_VALUES = 16
 
 
 class Encoded(NamedTuple):
-    """Each example's place among the classes, and its continuous conditions, standardised."""
+    """The conditions of a batch.
+
+    Attributes:
+        classes: Each example's class index.
+        values: Each example's continuous conditions, standardised.
+        known: [batch], whether the example's class occurs in the data.
+    """
 
     classes: Int[Array | np.ndarray, " batch"]
     values: Float[Array | np.ndarray, "batch values"]
@@ -29,9 +35,13 @@ class Encoded(NamedTuple):
 
 
 class Conditions(NamedTuple):
-    """The first array of whole numbers in a pytree is the class, and all others are values.
+    """An encoder of conditions. The first integer array is the class, and the rest are values.
 
-    `labels` is empty if there are no classes, and `scaling` is None if there are no values.
+    Attributes:
+        labels: The sorted class labels. Empty if there are no classes.
+        class_codes: A vector of unit length for each class.
+        scaling: Standardises the values. None if there are no values.
+        axes: Projects the standardised values to at most 16 dimensions.
     """
 
     labels: Int[Array | np.ndarray, " classes"]
@@ -50,28 +60,28 @@ class Conditions(NamedTuple):
         return Encoded(classes, product(self.scaling.encode(numbers), self.axes), known)
 
     def code(self, given: Encoded) -> Float[Array, "batch code"]:
-        """About unit length. A sliced step projects it along with the example."""
-        # Clipped, so that a condition beyond the data's is treated as one at its edge.
+        """Returns a vector of about unit length, which a sliced step projects with the example."""
+        # Clipped, so that a condition outside the data's range acts like one at its edge.
         values = jnp.clip(given.values, -2.5, 2.5) / max(given.values.shape[1], 1) ** 0.5
         return jnp.hstack([jnp.asarray(self.class_codes)[given.classes], values])
 
 
 def fit_conditions(cond: PyTree) -> Conditions:
     given, numbers = _split(cond, has_classes=True)
-    if given is not None and _EXAMPLES_A_CLASS * len(np.unique(given)) > len(given):
+    if given is not None and _MIN_EXAMPLES_PER_CLASS * len(np.unique(given)) > len(given):
         given, numbers = _split(cond, has_classes=False)
     labels = np.zeros(0, np.int32) if given is None else np.unique(given)
     codes = np.eye(max(len(labels), 1), len(labels), dtype=np.float32)
-    if len(labels) > _LONGEST_CLASS_CODE:
-        codes = np.random.RandomState(0).randn(len(labels), _LONGEST_CLASS_CODE).astype(np.float32)
+    if len(labels) > _MAX_CODE_LENGTH:
+        codes = np.random.RandomState(0).randn(len(labels), _MAX_CODE_LENGTH).astype(np.float32)
         codes /= np.linalg.norm(codes, axis=1, keepdims=True)
     if numbers is None:
         return Conditions(labels, codes)
     scaling = fit_scaling(np.asarray(numbers))
     rows = scaling.encode(np.asarray(numbers))
-    if rows.shape[1] <= _MOST_VALUES:
+    if rows.shape[1] <= _MAX_VALUES:
         return Conditions(labels, codes, scaling, np.eye(rows.shape[1], dtype=np.float32))
-    axes = leading_axes(rows, _MOST_VALUES)
+    axes = leading_axes(rows, _MAX_VALUES)
     return Conditions(labels, codes, scaling, axes / max((rows @ axes).std(), 1e-6))
 
 
@@ -86,5 +96,5 @@ def _split(
 
 
 def product(a: Matrix, b: Matrix) -> Array:
-    """A TPU would otherwise multiply in bfloat16, whose steps are as large as a small move."""
+    """a @ b at full precision. On a TPU, bfloat16's rounding is as large as a small move."""
     return jnp.matmul(a, b, precision="highest")

@@ -11,14 +11,14 @@ from jaxtyping import Float32
 # Height, width and channels. A row is one pixel with many channels.
 Grid: TypeAlias = tuple[int, int, int]
 
-_DIRECTIONS_A_STEP = 256
-# A longer stage is fitted in several parts, which are the units of resuming.
-_MOST_STEPS = 400
+_DIRECTIONS_PER_STEP = 256
+# A longer stage is split into several stages, since a fit resumes only between stages.
+_MAX_STEPS = 400
 _COARSEST = 4
 _WINDOWS = (7, 4, 2)
-# A sweep is as many directions as a level has dimensions. Too many full steps fit the particles'
-# own accidents, which ruins new samples. Beyond this limit, steps shrink in proportion.
-_PARTICLES_A_SWEEP = 30
+# A sweep is one direction for each dimension. A level takes full steps for up to one sweep per 30
+# particles, and smaller steps beyond that, or it would overfit the particles' sampling noise.
+_PARTICLES_PER_SWEEP = 30
 
 
 class Stage(NamedTuple):
@@ -40,14 +40,14 @@ class Stage(NamedTuple):
         return self.grid[0] // self.window_shape[0], self.grid[1] // self.window_shape[1]
 
     @property
-    def lines(self) -> tuple[int, int]:
-        """The windows of one step, and the directions in each."""
-        each = min(math.prod(self.window_shape), _DIRECTIONS_A_STEP)
-        return min(math.prod(self.tiling), _DIRECTIONS_A_STEP // each), each
+    def step_shape(self) -> tuple[int, int]:
+        """The number of windows in one step, and the number of directions in each window."""
+        per_window = min(math.prod(self.window_shape), _DIRECTIONS_PER_STEP)
+        return min(math.prod(self.tiling), _DIRECTIONS_PER_STEP // per_window), per_window
 
     @property
     def directions(self) -> int:
-        return self.steps * math.prod(self.lines)
+        return self.steps * math.prod(self.step_shape)
 
 
 def as_grid(shape: tuple[int, ...]) -> Grid:
@@ -55,18 +55,18 @@ def as_grid(shape: tuple[int, ...]) -> Grid:
 
 
 def grid_for(shape: tuple[int, ...], spatial: bool) -> Grid:
-    """Windows and coarse levels suit only data whose neighbours are alike. Other data is a row."""
+    """Returns an example's grid. Data that is not spatial is treated as one row."""
     return as_grid(shape) if spatial else (1, 1, math.prod(shape))
 
 
 def plan(
     grid: Grid, directions: int, particles: int, *, local: bool = True, pyramid: bool = True
 ) -> list[Stage]:
-    """Shares about that many directions among resolutions that double and windows that shrink."""
+    """Divides about `directions` directions among doubling resolutions and shrinking windows."""
     grids = [grid]
     while pyramid and max(grids[0][:2]) > _COARSEST:
         grids.insert(0, (-(-grids[0][0] // 2), -(-grids[0][1] // 2), grid[2]))
-    # Coarse levels have few dimensions but decide the shapes, so they get more for each.
+    # Coarse levels decide the shapes, so they get more directions per dimension.
     weights = [math.prod(level) ** 0.75 for level in grids]
     stages = []
     for level, weight in zip(grids, weights, strict=True):
@@ -78,24 +78,24 @@ def plan(
 def level_stages(
     grid: Grid, windows: Sequence[int], directions: float, particles: int
 ) -> list[Stage]:
-    """Returns the stages of one resolution. A window's share is in proportion to its side."""
+    """Returns the stages of one resolution. A window gets directions in proportion to its side."""
     sides = list(dict.fromkeys(min(window, max(grid[:2])) for window in windows))
-    step_size = min(1, particles / _PARTICLES_A_SWEEP * math.prod(grid) / directions)
+    step_size = min(1, particles / _PARTICLES_PER_SWEEP * math.prod(grid) / directions)
     stages = []
     for side in sides:
         stage = Stage(grid, side, 1, step_size)
         steps = max(1, round(directions * side / sum(sides) / stage.directions))
-        parts = -(-steps // _MOST_STEPS)
+        parts = -(-steps // _MAX_STEPS)
         stages += [stage._replace(steps=steps // parts)] * parts
     return stages
 
 
 @cache
 def upsampler(size: int, coarse: int) -> Float32[np.ndarray, "size coarse"]:
-    """Lanczos-5 upsampling, made orthonormal with the least change.
+    """Returns the orthonormal matrix that is nearest to Lanczos-5 upsampling.
 
-    Its transpose then takes an image to the coarse space, where projections and moves are the
-    same as those of the upsampled directions at full size, and far cheaper.
+    Its transpose maps an image to the coarse space. Projections and moves in that space equal those
+    along the upsampled directions at full size, and cost far less.
     """
     offsets = (np.arange(size)[:, None] + 0.5) * coarse / size - 0.5 - np.arange(coarse)
     kernel = np.sinc(offsets) * np.sinc(offsets / 5) * (np.abs(offsets) < 5)

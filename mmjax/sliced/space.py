@@ -1,4 +1,4 @@
-"""What a generative sliced flow knows of its data: its scale, its range and its conditions."""
+"""The space of a generative sliced flow: the data's scale, range and conditions."""
 
 from typing import Any, NamedTuple
 
@@ -15,18 +15,23 @@ from mmjax.sliced.conditions import Encoded
 from mmjax.sliced.means import Centre, fit_centre
 from mmjax.sliced.stage import Points
 
-# The noise that points start from, over the data's spread.
-_START_SPREAD = 0.5
-# Format 1 compresses no values.
+# The standard deviation of the source noise, in standardised units.
+_SOURCE_STD = 0.5
+# The default for files of format 1, which compress no values.
 _NO_KNEE = np.array(1e30, np.float32)
 
 
 class Space(NamedTuple):
-    """The flow works on examples that a `Scaling` standardises, and keeps them in their range.
+    """The map between examples and the standardised points that a sliced flow moves.
 
-    `labels` are the classes' names and `shares` their frequencies; both are empty without classes.
-    `known` marks the coordinates that inpainting is given. `conditional_mean`, given those and the
-    class, is subtracted first, so that samples keep to their conditions. Images have none.
+    Attributes:
+        centre: With `scale` and `knee`, the `Scaling` that standardises examples.
+        low: With `high`, the range of each coordinate in the data. Samples are clipped to it.
+        labels: The class labels. Empty without classes.
+        frequencies: The fraction of the data in each class.
+        known: True for the coordinates that inpainting is given.
+        conditional_mean: The mean given the class and the known coordinates. It is subtracted
+            first, so that samples follow their conditions. None for spatial data.
     """
 
     centre: Float[np.ndarray, "*shape"]
@@ -34,7 +39,7 @@ class Space(NamedTuple):
     low: Float[np.ndarray, "*shape"]
     high: Float[np.ndarray, "*shape"]
     labels: tuple[Any, ...]
-    shares: tuple[float, ...]
+    frequencies: tuple[float, ...]
     known: Bool[np.ndarray, "*shape"] | None
     knee: Float[np.ndarray, "*#shape"] = _NO_KNEE
     conditional_mean: Centre | None = None
@@ -52,19 +57,12 @@ class Space(NamedTuple):
             )
         names, counts = np.unique([] if labels is None else labels, return_counts=True)
         if names.dtype.kind == "f" and np.any(names % 1):
-            raise UserError("labels must be classes, not measurements. Those can be columns.")
+            raise UserError("labels must be classes, not measurements. Put those in the data.")
         spatial = is_spatial(data)
         centre, scale, knee = map(np.asarray, fit_scaling(data, spatial))
-        space = cls(
-            centre,
-            scale,
-            data.min(axis=0),
-            data.max(axis=0),
-            tuple(names.tolist()),
-            tuple((counts / len(data)).tolist()),
-            None if mask is None else _known(np.asarray(mask), centre.shape),
-            knee,
-        )
+        known = None if mask is None else _known(np.asarray(mask), centre.shape)
+        classes = tuple(names.tolist()), tuple((counts / len(data)).tolist())
+        space = cls(centre, scale, data.min(axis=0), data.max(axis=0), *classes, known, knee)
         if spatial or (labels is None and mask is None):
             return space
         given = space._given(space.encode(data, labels))
@@ -88,18 +86,18 @@ class Space(NamedTuple):
         labels: Shaped[ArrayLike, "*#batch"] | None = None,
         images: BatchLike | None = None,
     ) -> Points:
-        """Returns noise with its conditions. Classes that aren't given are drawn as in the data."""
+        """Returns source noise with its conditions. Missing labels are drawn as in the data."""
         if not len(keys):
             raise UserError("Ask for one sample or more.")
-        x = _START_SPREAD * randomness.source_noise(keys, self.shape)
+        x = _SOURCE_STD * randomness.source_noise(keys, self.shape)
         if (images is None) != (self.known is None):
             raise UserError(
-                "A flow that was fitted with a mask needs images to inpaint, and no other can."
+                "A flow fitted with a mask needs images to inpaint, and only such a flow can."
             )
         classes = self._classes(labels, len(x))
         if labels is None and self.labels:
             draws = jax.scipy.special.ndtr(randomness.normal(keys, 1, ()))
-            classes = jnp.searchsorted(np.cumsum(self.shares[:-1]), draws)
+            classes = jnp.searchsorted(np.cumsum(self.frequencies[:-1]), draws)
         if images is not None:
             if (images := as_state(images)).shape != x.shape:
                 raise UserError(f"Expected images of shape {x.shape}, not {images.shape}.")
@@ -108,8 +106,8 @@ class Space(NamedTuple):
                 raise UserError("A known value is NaN or infinite. The mask is True where known.")
         return Points(x, classes)
 
-    def confine(self, points: Points) -> Points:
-        """Draws strays back into the data's range, before later stages would carry them further."""
+    def clip(self, points: Points) -> Points:
+        """Clips points to the data's range, so that later stages don't move outliers further."""
         scaling = self._scaling(points)
         x = jnp.clip(points.x, scaling.encode(self.low), scaling.encode(self.high))
         return points._replace(x=self._where_known(points.x, x))
@@ -120,7 +118,7 @@ class Space(NamedTuple):
         return x if images is None else self._where_known(images, x)
 
     def _scaling(self, points: Points) -> Scaling:
-        """Only the classes and the known coordinates of `points` are read."""
+        """Returns each point's scaling, which depends only on its class and known coordinates."""
         centre = self.centre
         if self.conditional_mean:
             centre = centre + self.conditional_mean(self._given(points)).reshape(points.x.shape)
@@ -136,7 +134,7 @@ class Space(NamedTuple):
         return np.zeros(self.shape, bool) if self.known is None else self.known
 
     def _encode(self, x: Batch, classes: Array | None) -> Batch:
-        # Known coordinates have no conditional mean, so this already has them right.
+        # Known coordinates have no conditional mean, so this first pass already encodes them.
         rough = Points(Scaling(self.centre, self.scale, self.knee).encode(x), classes)
         return self._scaling(rough).encode(x) if self.conditional_mean else rough.x
 
@@ -144,12 +142,11 @@ class Space(NamedTuple):
         return x if self.known is None else jnp.where(self.known, given, x)
 
     def _classes(self, labels: Shaped[ArrayLike, "*#batch"] | None, count: int) -> Array | None:
+        """Returns the class index of each label."""
         if labels is None:
             return None
         if not self.labels:
-            raise UserError(
-                "This flow was fitted without labels, so it can't be asked for a class."
-            )
+            raise UserError("This flow was fitted without labels, so it takes no labels=.")
         if np.shape(labels) not in [(), (count,)]:
             raise UserError(f"Give one label, or one for each of {count}, not {np.shape(labels)}.")
         matches = np.broadcast_to(labels, count)[:, None] == np.array(self.labels)
@@ -164,6 +161,6 @@ def _known(mask: np.ndarray, shape: tuple[int, ...]) -> Bool[np.ndarray, "*shape
     if mask.shape != shape or not np.isin(mask, (0, 1)).all() or mask.all():
         raise UserError(
             f"The mask must have an example's shape, {shape}, with True where a value is known "
-            "and False where it is to be filled in, which must be somewhere."
+            "and False where it is to be filled in. At least one value must be False."
         )
     return mask.astype(bool)

@@ -1,9 +1,9 @@
-"""One stage of a flow: fitted by moving particles towards data, then replayed on other points."""
+"""The stages of a sliced flow: fitted by moving particles to the data, then applied to others."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -17,25 +17,25 @@ from mmjax.sliced.directions import Directions, Windows, draw_directions
 from mmjax.sliced.pyramid import Stage, as_grid, upsampler
 from mmjax.sliced.transport import MapOptions, Maps, fit_maps
 
-# Points in a stage's own space. A row for each coordinate, so that windows are whole rows.
+# Points at a stage's resolution, with one row per coordinate, so that a window is a set of rows.
 Cells: TypeAlias = Float[Array, "cells points"]
-Lines: TypeAlias = Float[Array, "*windows each points"]
+Lines: TypeAlias = Float[Array, "*windows per_window points"]
 Code: TypeAlias = Int[Array, " points"] | Float[Array, "points code"]
-Freedom: TypeAlias = Float[Array, " cells"] | None
+FreeFraction: TypeAlias = Float[Array, " cells"] | None
 
-# A coarse cell that is mostly known would need huge moves of its few other pixels.
-_LEAST_FREEDOM = 0.3
+# A coarse cell with a smaller unknown fraction stays fixed, or its free pixels would move too far.
+_MIN_FREE_FRACTION = 0.3
 
 
 class Points(NamedTuple):
-    """Examples, with conditions that never move: a class each, or a code of any conditions."""
+    """Examples `x` with their conditions, which never move: class indices, or condition codes."""
 
     x: Batch
     classes: Code | None = None
 
 
 class FittedStage(eqx.Module):
-    """A fitted stage. `known` marks the coordinates that are conditions, if any are."""
+    """A stage with its fitted 1-D maps. `known` marks any coordinates that are conditions."""
 
     stage: Stage = eqx.field(static=True)
     seed: tuple[int, ...] = eqx.field(static=True)
@@ -44,9 +44,8 @@ class FittedStage(eqx.Module):
     known: Bool[ArrayLike, "*shape"] | None = None
 
     def __call__(self, points: Points) -> Points:
-        return points._replace(
-            x=_replay(points, self.stage, self.directions, self.maps, self.known)
-        )
+        x = _apply(points, self.stage, self.directions, self.maps, self.known)
+        return points._replace(x=x)
 
 
 def fit_stage(
@@ -59,26 +58,54 @@ def fit_stage(
     known: Bool[ArrayLike, "*shape"] | None = None,
     on_step: Callable[[int], object] = lambda directions: None,
 ) -> tuple[FittedStage, Points]:
-    """Returns the fitted stage, and where it has taken the particles. It uses all devices."""
+    """Fits one stage on all devices. Returns the stage, and the particles that it has moved."""
     directions = draw_directions(seed, stage, as_grid(data.x.shape[1:]), _code_length(data.classes))
-    freedom = _freedom(known, stage)
+    free = _free_fraction(known, stage)
     counts = len(particles.x), len(data.x)
     moving, fixed = _on_all_devices(particles), _on_all_devices(data)
-    z, target, steps = _descend(moving.x, stage), _descend(fixed.x, stage), []
+    z, target, steps = _downsample(moving.x, stage), _downsample(fixed.x, stage), []
     for number in range(stage.steps):
         windows = directions.of_step(number)
         lines = _project(z, moving.classes, windows)
         maps = fit_maps(lines, _project(target, fixed.classes, windows), options, counts)
         maps = Maps(np.asarray(maps.knots), stage.step_size * np.asarray(maps.moves))
-        z = _move_many(z, freedom, windows, maps, lines)
+        z = _move_many(z, free, windows, maps, lines)
         steps.append(maps)
         on_step(stage.directions // stage.steps)
-    record = jax.device_put(jax.tree.map(lambda *parts: np.stack(parts), *steps))
-    leg = FittedStage(stage, tuple(seed), jax.device_put(directions), record, known)
-    moved = _ascend(moving.x, z, stage, known)
+    all_maps = jax.device_put(jax.tree.map(lambda *parts: np.stack(parts), *steps))
+    fitted = FittedStage(stage, tuple(seed), jax.device_put(directions), all_maps, known)
+    moved = _add_move(moving.x, z, stage, known)
     if jax.device_count() > 1:
         moved = jnp.asarray(collect(moved)[: counts[0]])
-    return leg, particles._replace(x=moved)
+    return fitted, particles._replace(x=moved)
+
+
+def fit_stages(
+    particles: Points,
+    data: Points,
+    stages: Sequence[Stage],
+    seed: Sequence[int],
+    *,
+    start: int = 0,
+    after: Callable[[Points], Points] = lambda points: points,
+    **options: Any,
+) -> Iterator[tuple[FittedStage, Points]]:
+    """Yields what `fit_stage` returns, for each stage from number `start` on.
+
+    `after` acts on the particles after each stage. `options` are those of `fit_stage`.
+    """
+    for number in range(start, len(stages)):
+        fitted, particles = fit_stage(particles, data, stages[number], (*seed, number), **options)
+        yield fitted, (particles := after(particles))
+
+
+def apply_stages(
+    stages: Sequence[FittedStage], points: Points, after: Callable[[Points], Points] = lambda p: p
+) -> Points:
+    """Moves new points through fitted stages. `after` acts on the points after each stage."""
+    for stage in stages:
+        points = after(stage(points))
+    return points
 
 
 def _code_length(classes: Code | None) -> int:
@@ -94,35 +121,35 @@ def _on_all_devices(points: Points) -> Points:
 
 
 def blank_stage(stage: Stage, classes: int, knots: int) -> FittedStage:
-    """Returns a stage that moves nothing, and takes the arithmetic of a fitted one."""
-    (windows, each), size = stage.lines, math.prod(stage.window_shape)
+    """Returns a stage that moves nothing, and costs the same FLOPs as a fitted stage."""
+    (windows, per_window), size = stage.step_shape, math.prod(stage.window_shape)
     directions = Directions(
-        jnp.zeros((1, each, size)),
-        jnp.zeros((1, each, classes)),
+        jnp.zeros((1, per_window, size)),
+        jnp.zeros((1, per_window, classes)),
         jnp.zeros((stage.steps, windows), int),
         jnp.zeros((stage.steps, windows, size), int),
     )
-    still = jnp.zeros((stage.steps, windows, each, knots))
-    return FittedStage(stage, (), directions, Maps(still, still))
+    zeros = jnp.zeros((stage.steps, windows, per_window, knots))
+    return FittedStage(stage, (), directions, Maps(zeros, zeros))
 
 
 @partial(jax.jit, static_argnames="stage")
-def _replay(
+def _apply(
     points: Points,
     stage: Stage,
     directions: Directions,
-    record: Maps,
+    all_maps: Maps,
     known: Bool[Array, "*shape"] | None,
 ) -> Batch:
-    freedom = _freedom(known, stage)
+    free = _free_fraction(known, stage)
 
     def step(z: Cells, numbered: tuple[Int[Array, ""], Maps]) -> tuple[Cells, None]:
         number, maps = numbered
         windows = directions.of_step(number)
-        return _move(z, freedom, windows, maps, _project(z, points.classes, windows)), None
+        return _move(z, free, windows, maps, _project(z, points.classes, windows)), None
 
-    z, _ = jax.lax.scan(step, _descend(points.x, stage), (jnp.arange(stage.steps), record))
-    return _ascend(points.x, z, stage, known)
+    z, _ = jax.lax.scan(step, _downsample(points.x, stage), (jnp.arange(stage.steps), all_maps))
+    return _add_move(points.x, z, stage, known)
 
 
 @jax.jit
@@ -134,20 +161,20 @@ def _project(z: Cells, classes: Code | None, windows: Windows) -> Lines:
     return lines + windows.offsets @ code.T
 
 
-def _move(z: Cells, freedom: Freedom, windows: Windows, maps: Maps, lines: Lines) -> Cells:
-    back = windows.bases.mT * (1 if freedom is None else freedom[windows.cells][..., None])
+def _move(z: Cells, free: FreeFraction, windows: Windows, maps: Maps, lines: Lines) -> Cells:
+    back = windows.bases.mT * (1 if free is None else free[windows.cells][..., None])
     return z.at[windows.cells].add(back @ maps(lines), unique_indices=True)
 
 
 @partial(jax.jit, donate_argnums=0)
-def _move_many(z: Cells, freedom: Freedom, windows: Windows, maps: Maps, lines: Lines) -> Cells:
-    """Window by window, so that the moves of many particles stay in the processor's cache."""
+def _move_many(z: Cells, free: FreeFraction, windows: Windows, maps: Maps, lines: Lines) -> Cells:
+    """`_move`, one window at a time, so that many particles' moves stay in the CPU's cache."""
     each = windows, maps, lines
-    return jax.lax.scan(lambda z, window: (_move(z, freedom, *window), None), z, each)[0]
+    return jax.lax.scan(lambda z, window: (_move(z, free, *window), None), z, each)[0]
 
 
 @partial(jax.jit, static_argnames="stage")
-def _descend(x: Batch, stage: Stage) -> Cells:
+def _downsample(x: Batch, stage: Stage) -> Cells:
     if not _at_full_size(x.shape[1:], stage):
         x = x.reshape(len(x), *as_grid(x.shape[1:]))
         down, across = _upsamplers(x.shape[1:], stage)
@@ -156,29 +183,29 @@ def _descend(x: Batch, stage: Stage) -> Cells:
 
 
 @partial(jax.jit, static_argnames="stage")
-def _ascend(x: Batch, z: Cells, stage: Stage, known: Bool[Array, "*shape"] | None) -> Batch:
-    """Adds to `x` the moves that have taken it to `z`."""
+def _add_move(x: Batch, z: Cells, stage: Stage, known: Bool[Array, "*shape"] | None) -> Batch:
+    """Upsamples the move from `x` to `z`, which is at the stage's resolution, and adds it."""
     if _at_full_size(x.shape[1:], stage):
         return z.T.reshape(x.shape)
-    moves = z - _descend(x, stage)
-    if (freedom := _freedom(known, stage)) is not None:
-        moves /= jnp.maximum(freedom, _LEAST_FREEDOM)[:, None]
+    moves = z - _downsample(x, stage)
+    if (free := _free_fraction(known, stage)) is not None:
+        moves /= jnp.maximum(free, _MIN_FREE_FRACTION)[:, None]
     down, across = _upsamplers(as_grid(x.shape[1:]), stage)
     moves = jnp.einsum("ijcn,hi,wj->nhwc", moves.reshape(*stage.grid, -1), down, across)
     moved = x + moves.reshape(x.shape)
     return moved if known is None else jnp.where(known, x, moved)
 
 
-def _freedom(known: Bool[ArrayLike, "*shape"] | None, stage: Stage) -> Freedom:
-    """Returns the share of a cell's move that its unknown pixels can make."""
+def _free_fraction(known: Bool[ArrayLike, "*shape"] | None, stage: Stage) -> FreeFraction:
+    """Returns the fraction of each cell's move that its unknown pixels can make."""
     if known is None:
         return None
-    free = jnp.logical_not(known).reshape(as_grid(np.shape(known))).astype(float)
-    if _at_full_size(free.shape, stage):
-        return free.ravel()
-    down, across = _upsamplers(free.shape, stage)
-    share = jnp.einsum("hwc,hi,wj->ijc", free, down**2, across**2).ravel()
-    return jnp.where(share < _LEAST_FREEDOM, 0, share)
+    unknown = jnp.logical_not(known).reshape(as_grid(np.shape(known))).astype(float)
+    if _at_full_size(unknown.shape, stage):
+        return unknown.ravel()
+    down, across = _upsamplers(unknown.shape, stage)
+    fraction = jnp.einsum("hwc,hi,wj->ijc", unknown, down**2, across**2).ravel()
+    return jnp.where(fraction < _MIN_FREE_FRACTION, 0, fraction)
 
 
 def _at_full_size(shape: tuple[int, ...], stage: Stage) -> bool:

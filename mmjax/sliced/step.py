@@ -21,10 +21,28 @@ def step(
     *,
     knots: int = 32,
 ) -> Float[Array, "n d"]:
-    """Returns x + step_size · (d / H) · Wᵀ(T(Wx) - Wx), for the directions W at unit length.
+    """Takes one step of the sliced-Wasserstein flow, along given directions.
 
-    T is each direction's optimal transport from the particles to the data, interpolated between
-    `knots` quantiles. Repeated steps are stable for a step_size up to about H / (H + d).
+    x ← x + step_size · (d / H) · Wᵀ(T(Wx) - Wx)
+
+    W holds the H directions, scaled to unit length. T is the 1-D optimal transport from the
+    particles to the data along each direction. Repeated steps are stable for a `step_size` of up to
+    about H / (H + d).
+
+    Args:
+        particles: [n, d], the points to move.
+        data: [m, d], the target examples.
+        directions: [H, d], the directions to project on.
+        step_size: The step size. With d orthogonal directions, 1 is the full transport.
+        knots: The number of quantiles between which T is linear. With n or more, T is exact.
+
+    Returns:
+        [n, d], the moved particles.
+
+    Example:
+        >>> moved = mmjax.swf.step(x0, x0 + 3, np.eye(2), knots=64)
+        >>> bool(jnp.allclose(moved, x0 + 3, atol=1e-4))
+        True
     """
     x, target, lines = (as_state(array) for array in (particles, data, directions))
     shapes = [array.shape for array in (x, target, lines)]
@@ -50,14 +68,14 @@ def _project(block: Float[Array, "h d"], x: Float[Array, "n d"]) -> Float[Array,
 def _add_moves(
     x: Float[Array, "n d"], block: Float[Array, "h d"], maps: Maps, projections: Float[Array, "h n"]
 ) -> Float[Array, "n d"]:
-    # Part by part: fresh memory for all the moves would cost a CPU nearly as much as making them.
+    # In chunks: on a CPU, allocating all the moves at once takes nearly as long as computing them.
     size = min(_PARTICLES_AT_ONCE, len(x))
 
-    def add(part: Array, x: Float[Array, "n d"]) -> Float[Array, "n d"]:
-        start = jnp.minimum(part * size, len(x) - size)
+    def add(chunk: Array, x: Float[Array, "n d"]) -> Float[Array, "n d"]:
+        start = jnp.minimum(chunk * size, len(x) - size)
         moves = maps(jax.lax.dynamic_slice_in_dim(projections, start, size, axis=1))
-        # The last part may overlap the one before.
-        moves = jnp.where(start + jnp.arange(size) >= part * size, moves, 0)
+        # The last chunk may overlap the previous chunk.
+        moves = jnp.where(start + jnp.arange(size) >= chunk * size, moves, 0)
         moved = jax.lax.dynamic_slice_in_dim(x, start, size) + moves.T @ block
         return jax.lax.dynamic_update_slice_in_dim(x, moved, start, axis=0)
 

@@ -1,4 +1,4 @@
-"""Optimal transport on a line: the target's quantile function after the source's CDF."""
+"""1-D optimal transport: the source's CDF, followed by the target's quantile function."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeAlias
@@ -17,18 +17,18 @@ Knots: TypeAlias = Float[Array | np.ndarray, "*lines knots"]
 _SORTERS = ThreadPoolExecutor(thread_name_prefix="sort")
 _SORTED_AT_ONCE = 2**18
 _UNROLLED = 64
-# Knots are chosen among this many times as many quantiles.
-_CANDIDATES_A_KNOT = 16
-_FEWEST_ADAPTIVE = 6
+# Adaptive knots are chosen from this many candidate quantiles per knot.
+_CANDIDATES_PER_KNOT = 16
+_MIN_ADAPTIVE_KNOTS = 6
 _EXTREME_POINTS = 3
-# A point beyond the outermost quantile loses this fraction of its distance from it.
+# A point beyond the outermost quantile moves towards it by this fraction of the distance.
 _PULL = 0.2
 
 
 class Maps(NamedTuple):
-    """For each line, how far a point at each knot moves.
+    """Piecewise linear 1-D maps, one per direction: a point at `knots[i]` moves by `moves[i]`.
 
-    The move is linear between knots, and constant beyond the outer ones.
+    The move is linear between knots, and constant beyond the outer knots.
     """
 
     knots: Knots
@@ -55,11 +55,11 @@ class MapOptions(NamedTuple):
     """How a 1-D map is fitted.
 
     Attributes:
-        knots: The quantiles between which it is linear.
-        adaptive: The knots go where the map bends, as at the gap before a rare mode. Otherwise
-            they lie at fixed levels, which are less noisy.
+        knots: The number of quantiles between which the map is linear.
+        adaptive: Put the knots where the map bends, as at the gap before a rare mode. Otherwise the
+            knots are at fixed quantile levels, which is less noisy.
         tolerance: A quantile moves only until it is within this many standard errors of the
-            target's, so that sampling noise moves little.
+            target's quantile, so that sampling noise causes little movement.
     """
 
     knots: int
@@ -73,13 +73,13 @@ def fit_maps(
     options: MapOptions,
     counts: tuple[int, int] | None = None,
 ) -> Maps:
-    """Matches quantiles of two sets of any sizes. With a knot for each source point it is exact.
+    """Matches the quantiles of two sets of any sizes. It is exact with a knot per source point.
 
-    Points beyond the two `counts` are padding.
+    `counts` are the sizes of the source and the target, if the arrays are padded beyond those.
     """
     sources, targets = counts or (source.shape[-1], target.shape[-1])
-    adaptive = options.adaptive and _FEWEST_ADAPTIVE <= options.knots < sources
-    candidates = options.knots * (_CANDIDATES_A_KNOT if adaptive else 1)
+    adaptive = options.adaptive and _MIN_ADAPTIVE_KNOTS <= options.knots < sources
+    candidates = options.knots * (_CANDIDATES_PER_KNOT if adaptive else 1)
     if sources <= candidates:
         edges = np.linspace(0, 1, sources + 1)
     else:
@@ -88,19 +88,19 @@ def fit_maps(
     levels, masses = (edges[:-1] + edges[1:]) / 2, np.diff(edges)
     if adaptive:
         # The most extreme points are too noisy to be matched.
-        least = min(_EXTREME_POINTS / min(sources, targets), 0.05)
-        levels = np.clip(levels, least, 1 - least)
+        lowest = min(_EXTREME_POINTS / min(sources, targets), 0.05)
+        levels = np.clip(levels, lowest, 1 - lowest)
     error = np.sqrt(levels * (1 - levels) * (1 / sources + 1 / targets))
     bounds = _quantiles(target, targets, levels + options.tolerance * np.outer([-1, 1], error))
     points = _quantiles(source, sources, levels)
     if not adaptive:
         return _match(points, bounds, masses, len(levels))
-    return _drawing_strays_in(_match(points, bounds, masses, options.knots - 2))
+    return _with_outlier_knots(_match(points, bounds, masses, options.knots - 2))
 
 
 @jax.jit
-def _drawing_strays_in(maps: Maps) -> Maps:
-    """Adds two outer knots. Without them, a point beyond the rest would walk away at random."""
+def _with_outlier_knots(maps: Maps) -> Maps:
+    """Adds two outer knots that pull outliers in. Otherwise an outlier would do a random walk."""
     knots, moves = maps
     span = knots[..., -1:] - knots[..., :1]
     return Maps(
@@ -118,42 +118,42 @@ def _match(
 ) -> Maps:
     def match(source: Knots, bounds: Knots) -> Maps:
         moves = _mean_of_ties(source, jnp.clip(source, *bounds) - source, masses)
-        chosen = _bends(source, moves, masses, knots)
+        chosen = _choose_knots(source, moves, masses, knots)
         return Maps(source[chosen], moves[chosen])
 
     return Maps(*jnp.vectorize(match, signature="(n),(2,n)->(k),(k)")(source, bounds))
 
 
 def _mean_of_ties(points: Knots, moves: Knots, masses: Knots) -> Knots:
-    """A map can't part sorted points that coincide, so they all make the mean of their moves."""
+    """Gives equal points the mean of their moves, since a map can't separate them."""
     runs = jnp.cumsum(jnp.diff(points, prepend=points[:1]) > 0)
     total, mass = (jax.ops.segment_sum(v, runs, len(runs)) for v in (moves * masses, masses))
     return total[runs] / mass[runs]
 
 
-def _bends(points: Knots, moves: Knots, masses: Knots, count: int) -> Int[Array, " count"]:
-    """Chooses knots one by one, each where interpolating between the earlier ones errs most.
+def _choose_knots(points: Knots, moves: Knots, masses: Knots, count: int) -> Int[Array, " count"]:
+    """Chooses `count` knots greedily, each where interpolating between the others errs most.
 
-    So they gather at the gaps between modes, however little mass lies beyond a gap.
+    The knots therefore gather at the gaps between modes, however little mass lies beyond a gap.
     """
-    places, last = jnp.arange(len(points)), len(points) - 1
+    indices, last = jnp.arange(len(points)), len(points) - 1
     if count == len(points):
-        return places
+        return indices
 
-    def miss(left: Array | int, right: Array | int) -> Knots:
+    def error(left: Array | int, right: Array | int) -> Knots:
         slope = (moves[right] - moves[left]) / jnp.maximum(points[right] - points[left], 1e-30)
         return jnp.abs(moves[left] + slope * (points - points[left]) - moves) * jnp.sqrt(masses)
 
     def add(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        chosen, misses = state
-        new = misses.argmax()
+        chosen, errors = state
+        new = errors.argmax()
         left = jnp.where(chosen < new, chosen, 0).max()
         right = jnp.where(chosen > new, chosen, last).min()
-        between = jnp.where(places < new, miss(left, new), miss(new, right))
-        misses = jnp.where((left < places) & (places < right), between, misses)
-        return chosen.at[number].set(new), misses
+        between = jnp.where(indices < new, error(left, new), error(new, right))
+        errors = jnp.where((left < indices) & (indices < right), between, errors)
+        return chosen.at[number].set(new), errors
 
-    start = jnp.full(count, last).at[0].set(0), miss(0, last)
+    start = jnp.full(count, last).at[0].set(0), error(0, last)
     return jnp.sort(jax.lax.fori_loop(2, count, add, start)[0])
 
 
@@ -167,7 +167,7 @@ def _quantiles(points: Projections, count: int, levels: Float[np.ndarray, "*leve
 
 
 def _order_statistics(points: Projections, count: int, ranks: np.ndarray) -> Array | np.ndarray:
-    """The only code that differs by device: on a CPU, NumPy sorts 30 times faster than XLA."""
+    """Returns the sorted values at `ranks`. On a CPU, NumPy sorts 30 times faster than XLA."""
     if isinstance(points, jax.core.Tracer):
         return _sort_and_pick(points, count, ranks)
     if isinstance(points, jax.Array) and len(points.devices()) > 1:
@@ -187,7 +187,7 @@ def _sort_and_pick(
 ) -> Array:
     lines = points.reshape(-1, points.shape[-1])
     if by_line:
-        # From some points of every line on each device, to all points of some lines.
+        # Reshard from points to directions, so that each device sorts whole rows.
         lines = jax.lax.with_sharding_constraint(lines, by_line)
     found = jnp.sort(lines[:, :count], stable=False)[:, ranks]
     return found.reshape(*points.shape[:-1], *ranks.shape)

@@ -1,4 +1,4 @@
-"""Fitting a sliced-Wasserstein flow stage by stage, with progress, and resuming after a kill."""
+"""Fits a sliced-Wasserstein flow stage by stage, with a progress bar, and resumes after a kill."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ from mmjax.randomness import derive_seed, one_key_each
 from mmjax.sliced.modes import has_rare_mode
 from mmjax.sliced.pyramid import grid_for, plan
 from mmjax.sliced.space import Space
-from mmjax.sliced.stage import FittedStage, Points, fit_stage
+from mmjax.sliced.stage import FittedStage, Points, fit_stages
 from mmjax.sliced.transport import MapOptions
 from mmjax.storage.files import remove
 from mmjax.storage.sliced import read_stages, write_stages
@@ -34,12 +34,13 @@ from mmjax.training.interruption import holding_signals
 from mmjax.training.progress import progress_bar
 
 FLOW = "flow.safetensors"
-# Named by the method's version, so that a fit which another began starts afresh.
+# The name holds the method's version, so that a fit begun by another version starts again.
 _PROGRESS = "progress-2.safetensors"
+_HELD_OUT = "riders"  # The held-out samples' key in that file.
 PREVIEWS = 8
-_RIDERS_A_DEVICE = 10_000
-# The particles may be gigabytes, so they are saved only as often as this share of the time allows.
-_SHARE_FOR_SAVING = 0.03
+_SAMPLES_PER_DEVICE = 10_000
+# The particles may be gigabytes, so saving them takes at most this fraction of the time.
+_SAVING_FRACTION = 0.03
 
 _log = logging.getLogger(__name__)
 
@@ -49,11 +50,12 @@ class Settings:
     """The size and kind of a flow.
 
     Attributes:
-        particles: Points that are moved to fit it. More make new samples better.
-        directions: All that it will use. 0 is a dimension for every 50 particles, up to a million.
-        knots: Quantiles of each 1-D map. Many fit the particles' accidents.
-        local: Directions lie in small windows.
-        pyramid: The resolution rises from coarse to fine.
+        particles: The number of points that are moved during the fit. More give better samples.
+        directions: The total number of directions. 0 means d · particles / 50 for data of dimension
+            d, up to a million.
+        knots: The number of quantiles of each 1-D map. Too many overfit the particles.
+        local: Keep each direction within a small window.
+        pyramid: Go from coarse to fine resolution.
     """
 
     particles: int = 40_000
@@ -70,7 +72,7 @@ class Settings:
 
 
 class Ride(NamedTuple):
-    """New points at the end of a flow, the first few on the way, and the time it took."""
+    """Held-out samples after the flow, the first few of them on the way, and the time taken."""
 
     points: Points
     previews: Float[np.ndarray, "stages few *shape"]
@@ -78,7 +80,7 @@ class Ride(NamedTuple):
 
 
 class Fitting:
-    """A flow from noise to `data` that is yet to be fitted."""
+    """The fit of a flow from noise to `data`, before it has started."""
 
     def __init__(
         self,
@@ -111,7 +113,7 @@ class Fitting:
         self.record_gigabytes = 8e-9 * settings.knots * self.directions
 
     def identity(self) -> dict[str, Any]:
-        """Returns all that the fitted flow depends on."""
+        """Returns everything that the fitted flow depends on."""
         mask = {} if self.space.known is None else {"known": self.space.known}
         labels = None if self._labels is None else self._labels.astype(str)
         arrays = {"data": self._data} | mask | ({} if labels is None else {"labels": labels})
@@ -121,96 +123,94 @@ class Fitting:
         return settings | {"seed": self._seed, "data": digest(arrays)}
 
     def record(self, folder: Path | None) -> SlicedFlow:
-        """Fits the flow and keeps it. With a `folder`, it resumes from there and is saved there."""
-        if not (folder and (folder / FLOW).exists()):
-            _log.info("The flow's record will take %.3g GB.", self.record_gigabytes)
+        """Fits the flow and keeps its maps. With a `folder`, it resumes and is saved there."""
         if folder is None:
-            legs: list[FittedStage] = []
-            self._fit(None, {}, lambda number, leg, state: legs.append(leg))
-            return SlicedFlow(self.space, tuple(legs))
+            return self._record(None, [])
         files = [folder / f"leg-{number}.safetensors" for number in range(len(self.stages))]
-        flow = load(folder / FLOW) if (folder / FLOW).exists() else self._record_in(folder, files)
+        if (folder / FLOW).exists():
+            flow = load(folder / FLOW)
+        else:
+            flow = self._record(folder, files)
+            flow.save(folder / FLOW)
         remove(*files, folder / _PROGRESS)
         return flow
 
-    def apply(self, riders: Points, folder: Path | None, flow: SlicedFlow | None = None) -> Ride:
-        """Takes new points through the recorded `flow`, or else along while it is fitted."""
-        shown = previewed(len(flow.legs if flow else self.stages))
-        previews = np.zeros((len(shown), *riders.x[:PREVIEWS].shape), np.float32)
+    def apply(self, held_out: Points, folder: Path | None, flow: SlicedFlow | None = None) -> Ride:
+        """Applies `flow` to held-out samples. With none, applies each stage as it is fitted."""
+        shown = _previewed(len(flow.legs if flow else self.stages))
+        previews = np.zeros((len(shown), *held_out.x[:PREVIEWS].shape), np.float32)
         space = flow.space if flow else self.space
-        size = even_batch_size(len(riders.x), _RIDERS_A_DEVICE * jax.device_count())
+        size = even_batch_size(len(held_out.x), _SAMPLES_PER_DEVICE * jax.device_count())
+        state: Tensors = {_HELD_OUT: held_out.x, "previews": previews, "seconds": np.zeros(())}
 
-        def ride(number: int, leg: FittedStage, state: Tensors) -> None:
-            started, points = time.perf_counter(), Points(state["riders"], riders.classes)
-            moved = map_batches(lambda p: space.confine(leg(p)).x, points, batch_size=size)
-            state["riders"] = np.concatenate(list(moved))
+        def move(number: int, stage: FittedStage) -> None:
+            started, points = time.perf_counter(), held_out._replace(x=state[_HELD_OUT])
+            moved = map_batches(lambda p: space.clip(stage(p)).x, points, batch_size=size)
+            state[_HELD_OUT] = np.concatenate(list(moved))
             state["seconds"] += time.perf_counter() - started
-            state["previews"][shown == number] = state["riders"][:PREVIEWS]
+            state["previews"][shown == number] = state[_HELD_OUT][:PREVIEWS]
 
-        state: Tensors = {"riders": riders.x, "previews": previews, "seconds": np.zeros(())}
         if flow:
-            for number, leg in enumerate(flow.legs):
-                ride(number, leg, state)
+            for number, stage in enumerate(flow.legs):
+                move(number, stage)
         else:
-            _log.info("A record would take %.3g GB. The samples ride along.", self.record_gigabytes)
-            state = self._fit(folder, state, ride)
-        return Ride(riders._replace(x=state["riders"]), state["previews"], float(state["seconds"]))
+            _log.info("Sampling while fitting: the maps would take %.3g GB.", self.record_gigabytes)
+            self._fit(folder, state, move)
+        samples = held_out._replace(x=state[_HELD_OUT])
+        return Ride(samples, state["previews"], float(state["seconds"]))
 
-    def _record_in(self, folder: Path, files: list[Path]) -> SlicedFlow:
-        done = read_tensors(folder / _PROGRESS)[1]["done"] if (folder / _PROGRESS).exists() else 0
-        if not all(file.exists() for file in files[:done]):
-            remove(folder / _PROGRESS)
-            done = 0
-        legs = [read_stages(file)[0][0] for file in files[:done]]
+    def _record(self, folder: Path | None, files: list[Path]) -> SlicedFlow:
+        """Fits the flow. With a `folder`, each stage is saved in its entry of `files`."""
+        _log.info("The flow's recorded maps will take %.3g GB.", self.record_gigabytes)
+        stages = []
+        if folder and (folder / _PROGRESS).exists():
+            done = files[: read_tensors(folder / _PROGRESS)[1]["done"]]
+            if all(file.exists() for file in done):
+                stages = [read_stages(file)[0][0] for file in done]
+            else:
+                remove(folder / _PROGRESS)
 
-        def keep(number: int, leg: FittedStage, state: Tensors) -> None:
-            legs.append(leg)
-            known = {} if leg.known is None else {"known": leg.known}
-            write_stages(files[number], [leg], self.space.shape, known)
+        def keep(number: int, stage: FittedStage) -> None:
+            stages.append(stage)
+            if folder:
+                known = {} if stage.known is None else {"known": stage.known}
+                write_stages(files[number], [stage], self.space.shape, known)
 
         self._fit(folder, {}, keep)
-        flow = SlicedFlow(self.space, tuple(legs))
-        flow.save(folder / FLOW)
-        return flow
+        return SlicedFlow(self.space, tuple(stages))
 
     def _fit(
-        self, folder: Path | None, state: Tensors, use: Callable[[int, FittedStage, Tensors], None]
-    ) -> Tensors:
-        """Fits the stages that are left. `use` gets each one, and may update the saved `state`."""
-        space, done = self.space, 0
+        self, folder: Path | None, state: Tensors, on_stage: Callable[[int, FittedStage], None]
+    ) -> None:
+        """Fits the remaining stages, and calls `on_stage` with each stage's number and result.
+
+        `on_stage` may update `state`, which is saved and restored along with the particles.
+        """
+        space, done, due = self.space, 0, 0.0
         data, particles = space.encode(self._data, self._labels), self._particles()
         if folder and (folder / _PROGRESS).exists():
-            state, record = read_tensors(folder / _PROGRESS)
-            particles, done = particles._replace(x=state.pop("particles", None)), record["done"]
-        fitted, due = sum(stage.directions for stage in self.stages[:done]), 0.0
+            saved, record = read_tensors(folder / _PROGRESS)
+            particles, done = particles._replace(x=saved.pop("particles", None)), record["done"]
+            state.update(saved)
+        fitted = sum(stage.directions for stage in self.stages[:done])
+        fit = partial(fit_stages, options=self._options, known=space.known, after=space.clip)
         with (
             holding_signals() if folder else nullcontext(lambda: False) as stopping,
             progress_bar("sliced flow", "directions", self.directions, fitted) as bar,
         ):
-            for number, stage in list(enumerate(self.stages))[done:]:
-                leg, particles = fit_stage(
-                    particles,
-                    data,
-                    stage,
-                    (self._seed, number),
-                    options=self._options,
-                    known=space.known,
-                    on_step=bar.update,
-                )
-                particles = space.confine(particles)
-                use(number, leg, state)
-                last, now = number + 1 == len(self.stages), time.monotonic()
-                stop = stopping()
+            stages = fit(particles, data, self.stages, [self._seed], start=done, on_step=bar.update)
+            for number, (stage, particles) in enumerate(stages, done):
+                on_stage(number, stage)
+                last, now, stop = number + 1 == len(self.stages), time.monotonic(), stopping()
                 if folder and (last or stop or by_leader(partial(ge, now, due))):
                     left = {} if last else {"particles": particles.x}
                     write_tensors(folder / _PROGRESS, state | left, {"done": number + 1})
-                    due = now + (time.monotonic() - now) / _SHARE_FOR_SAVING
+                    due = now + (time.monotonic() - now) / _SAVING_FRACTION
                 if stop:
                     break
-        return state
 
     def _particles(self) -> Points:
-        """Noise that no user's key gives, with the conditions of the examples in turn."""
+        """Returns noise that differs from any user's, with the examples' conditions in turn."""
         seed, count = derive_seed(self._seed, "particles"), self._settings.particles
         rows = np.resize(np.random.RandomState(seed).permutation(len(self._data)), count)
         return self.space.start(
@@ -220,6 +220,6 @@ class Fitting:
         )
 
 
-def previewed(stages: int) -> Int[np.ndarray, " shown"]:
-    """Returns the numbers of the stages, a dozen at most, after which a ride keeps a preview."""
+def _previewed(stages: int) -> Int[np.ndarray, " shown"]:
+    """Returns the numbers of the stages, 12 at most, after which `apply` keeps a preview."""
     return np.unique(np.linspace(0, stages - 1, 12).round().astype(int))

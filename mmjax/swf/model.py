@@ -1,4 +1,4 @@
-"""A fitted sliced-Wasserstein flow, as a generative model that needs its data no more."""
+"""A fitted sliced-Wasserstein flow: a generative model that no longer needs its data."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from mmjax.fields import Batch, BatchLike, as_state
 from mmjax.randomness import one_key_each
 from mmjax.sliced.means import Centre
 from mmjax.sliced.space import Space
-from mmjax.sliced.stage import FittedStage, Points
+from mmjax.sliced.stage import FittedStage, Points, apply_stages
 from mmjax.storage.paths import as_path
 from mmjax.storage.sliced import read_stages, write_stages
 from mmjax.storage.tensors import check_replaceable
@@ -20,13 +20,31 @@ _ARRAYS = ("centre", "scale", "low", "high", "known", "knee")
 
 @dataclass(frozen=True, eq=False)
 class SlicedFlow:
+    """A fitted sliced-Wasserstein flow, as `swf.fit` and `swf.load` return it.
+
+    Example:
+        >>> flow = mmjax.swf.fit(data, key=key, particles=500, directions=20)
+        >>> flow.sample(key, 64).shape
+        (64, 2)
+    """
+
     space: Space
     legs: tuple[FittedStage, ...]
 
     def sample(
         self, key: PRNGKeyArray, count: int, *, labels: Shaped[ArrayLike, "*#count"] | None = None
     ) -> Batch:
-        """Draws new samples in one batch, of one class or of one each if `labels` are given."""
+        """Draws new samples, in one batch.
+
+        Args:
+            key: One random key, or [count] keys.
+            count: The number of samples.
+            labels: One class for all samples, or [count] classes. By default, classes are drawn
+                with their frequencies in the data.
+
+        Returns:
+            [count, *shape], in the data's units.
+        """
         return self.space.decode(self.apply(self.space.start(one_key_each(key, count), labels)))
 
     def inpaint(
@@ -36,33 +54,56 @@ class SlicedFlow:
         *,
         labels: Shaped[ArrayLike, "*#batch"] | None = None,
     ) -> Batch:
-        """Fills in what the mask left unknown. The values of `images` there are not read."""
+        """Fills in the values at which the flow's mask is False.
+
+        Args:
+            key: One random key, or [batch] keys.
+            images: [batch, *shape]. Only the values at which the mask is True are read.
+            labels: One class for all images, or [batch] classes.
+
+        Returns:
+            [batch, *shape], with the known values unchanged.
+        """
         images = as_state(images)
         start = self.space.start(one_key_each(key, len(images)), labels, images)
         return self.space.decode(self.apply(start), images)
 
     def apply(self, points: Points) -> Points:
-        for leg in self.legs:
-            points = self.space.confine(leg(points))
-        return points
+        return apply_stages(self.legs, points, after=self.space.clip)
 
     def save(self, path: str | Path) -> None:
-        """Writes one safetensors file. It replaces no other file than a sliced flow's."""
+        """Writes the flow as one safetensors file.
+
+        Args:
+            path: The file to write. An existing file is replaced only if it is a sliced flow.
+        """
         check_replaceable(as_path(path), "sliced flow", "classes")
         space = self.space
         arrays = {name: array for name in _ARRAYS if (array := getattr(space, name)) is not None}
         if space.conditional_mean:
             arrays["conditional_mean"] = space.conditional_mean._asdict()
-        classes = {"labels": space.labels, "shares": space.shares}
+        classes = {"labels": space.labels, "shares": space.frequencies}
         write_stages(as_path(path), self.legs, space.shape, arrays, classes=classes)
 
 
 def load(path: str | Path) -> SlicedFlow:
-    """Reads what `save` wrote."""
-    legs, arrays, record = read_stages(as_path(path))
-    if "classes" not in record:
+    """Reads a flow that `SlicedFlow.save` wrote.
+
+    Args:
+        path: The safetensors file.
+
+    Returns:
+        The `SlicedFlow`.
+
+    Example:
+        >>> mmjax.swf.fit(data, key=key, particles=500, directions=20).save("flow.safetensors")
+        >>> mmjax.swf.load("flow.safetensors").sample(key, 64).shape
+        (64, 2)
+    """
+    stages, arrays, record = read_stages(as_path(path))
+    if (classes := record.get("classes")) is None:
         raise UserError(f"{path} is a corrector or a part of a fit, not a whole sliced flow.")
-    arrays |= {name: tuple(values) for name, values in record["classes"].items()}
+    arrays |= {"labels": tuple(classes["labels"]), "frequencies": tuple(classes["shares"])}
     if "conditional_mean" in arrays:
         arrays["conditional_mean"] = Centre(**arrays["conditional_mean"])
-    return SlicedFlow(Space(known=arrays.pop("known", None), **arrays), tuple(legs))
+    return SlicedFlow(Space(known=arrays.pop("known", None), **arrays), tuple(stages))

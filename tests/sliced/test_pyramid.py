@@ -18,7 +18,7 @@ GRIDS = st.tuples(st.integers(1, 70), st.integers(1, 70), st.sampled_from([1, 3,
 
 def dense(directions, stage, step=0):
     """One step's directions as rows over all the stage's cells."""
-    rows = np.zeros((*stage.lines, math.prod(stage.grid)))
+    rows = np.zeros((*stage.step_shape, math.prod(stage.grid)))
     for window, cells in enumerate(directions.cells[step]):
         rows[window][:, cells] = directions.bases[directions.choices[step, window]]
     return rows.reshape(-1, rows.shape[-1])

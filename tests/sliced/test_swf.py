@@ -10,6 +10,7 @@ import mmjax
 from mmjax import UserError, swf
 from mmjax.metrics.statistics import distances, summarise
 from mmjax.sliced import directions
+from mmjax.sliced import stage as stages
 from mmjax.swf import fitting as sliced
 
 KEY = jax.random.key(0)
@@ -92,10 +93,10 @@ def test_a_saved_flow_gives_the_same_samples_and_notices_other_directions(
         swf.load(tmp_path / "flow")
 
 
-@pytest.mark.parametrize("riding", [False, True])
-def test_an_interrupted_fit_resumes_to_the_same_samples(both, tmp_path, monkeypatch, riding):
+@pytest.mark.parametrize("while_fitting", [False, True])
+def test_an_interrupted_fit_resumes_to_the_same_samples(both, tmp_path, monkeypatch, while_fitting):
     (data, labels), (images, asked) = flat_images(0), flat_images(1, 400)
-    fitted, fit_stage = [], sliced.fit_stage
+    fitted, fit_stage = [], stages.fit_stage
 
     def dying_once(particles, data, stage, *others, **options):
         fitted.append(stage)
@@ -104,13 +105,13 @@ def test_an_interrupted_fit_resumes_to_the_same_samples(both, tmp_path, monkeypa
         return fit_stage(particles, data, stage, *others, **options)
 
     def run():
-        if not riding:
+        if not while_fitting:
             return fit_both(workdir=tmp_path).inpaint(KEY, images, labels=asked)
         wanted = {"count": 400, "images": images, "sample_labels": asked, "workdir": tmp_path}
         return swf.sample_while_fitting(data, key=KEY, labels=labels, mask=KNOWN, **wanted, **SMALL)
 
-    monkeypatch.setattr(sliced, "fit_leg", dying_once)
-    monkeypatch.setattr(sliced, "_SHARE_FOR_SAVING", np.inf)
+    monkeypatch.setattr(stages, "fit_stage", dying_once)
+    monkeypatch.setattr(sliced, "_SAVING_FRACTION", np.inf)
     with pytest.raises(KeyboardInterrupt):
         run()
     for _ in range(2):
@@ -125,7 +126,7 @@ def test_stages_that_ran_ahead_of_the_saved_particles_or_are_lost_are_fitted_aga
 ):
     with monkeypatch.context() as patch:
         # The particles are saved after the first stage alone, and the last stage never lands.
-        patch.setattr(sliced, "_SHARE_FOR_SAVING", 1e-9)
+        patch.setattr(sliced, "_SAVING_FRACTION", 1e-9)
         write = sliced.write_tensors
         patch.setattr(sliced, "write_tensors", lambda *a: write(*a) if a[1] else sys.exit())
         with pytest.raises(SystemExit):
@@ -137,8 +138,8 @@ def test_stages_that_ran_ahead_of_the_saved_particles_or_are_lost_are_fitted_aga
 
 def test_no_stage_moves_a_known_pixel(both):
     start = both.space.start(jax.random.split(KEY, 400), images=flat_images(1, 400)[0])
-    for leg in both.legs:
-        moves = np.asarray(leg(start).x - start.x)
+    for stage in both.legs:
+        moves = np.asarray(stage(start).x - start.x)
         assert (moves[:, KNOWN].any(), moves[:, ~KNOWN].any()) == (False, True)
 
 
