@@ -1,7 +1,7 @@
-"""Batches are split over devices, and weights are on each.
+"""Data parallelism: batches are sharded over devices, and weights are replicated.
 
-Work whose examples meet, as in a gradient or a quantile, uses the devices of all processes. Any
-other is dealt out, and each process solves its share on its own devices.
+Work that combines examples, such as a gradient or a quantile, uses the devices of all processes.
+Other work is divided among the processes, and each does its part on its own devices.
 """
 
 from collections.abc import Sequence
@@ -16,20 +16,22 @@ from jaxtyping import Array, PyTree
 
 
 def split_over(devices: Sequence[jax.Device]) -> NamedSharding:
+    """Returns the sharding that splits the batch axis over `devices`."""
     return NamedSharding(_mesh(tuple(devices)), PartitionSpec("batch"))
 
 
 def on_each(devices: Sequence[jax.Device]) -> NamedSharding:
+    """Returns the sharding that replicates an array on `devices`."""
     return NamedSharding(_mesh(tuple(devices)), PartitionSpec())
 
 
 def round_up_to_devices(count: int) -> int:
-    """Rounds up to a count that the devices of all processes share evenly."""
+    """Rounds `count` up to a multiple of the number of devices in all processes."""
     return count + -count % jax.device_count()
 
 
 def padded_rows(arrays: PyTree, start: int, stop: int) -> PyTree[np.ndarray]:
-    """Returns those rows of each array. Beyond the end, the last row is repeated."""
+    """Returns rows `start` to `stop` of each array, padded with copies of the last row."""
     arrays = jax.tree.map(np.asarray, arrays)
     count = len(jax.tree.leaves(arrays)[0])
     rows = slice(start, stop) if stop <= count else np.arange(start, stop).clip(max=count - 1)
@@ -37,7 +39,7 @@ def padded_rows(arrays: PyTree, start: int, stop: int) -> PyTree[np.ndarray]:
 
 
 def spread(arrays: PyTree[np.ndarray]) -> PyTree[Array]:
-    """Splits arrays that every process holds over all devices. Each takes only its own rows."""
+    """Shards arrays that every process holds over all devices. A process takes only its rows."""
     sharding = split_over(jax.devices())
     return jax.tree.map(
         lambda rows: jax.make_array_from_callback(rows.shape, sharding, rows.__getitem__), arrays
@@ -45,14 +47,14 @@ def spread(arrays: PyTree[np.ndarray]) -> PyTree[Array]:
 
 
 def collect(array: Array) -> np.ndarray:
-    """The inverse of `spread`."""
+    """Gathers a sharded array on every host. It is the inverse of `spread`."""
     if not array.is_fully_addressable:
         array = jax.device_put(array, on_each(jax.devices()))
     return np.asarray(array)
 
 
 def on_own_devices(weights: PyTree) -> PyTree:
-    """Puts the arrays of any pytree on each device of this process."""
+    """Replicates the arrays of a pytree on the devices of this process."""
 
     def place(array: Array | np.ndarray) -> Array:
         shared = isinstance(array, jax.Array) and not array.is_fully_addressable
@@ -64,5 +66,5 @@ def on_own_devices(weights: PyTree) -> PyTree:
 
 @cache
 def _mesh(devices: tuple[jax.Device, ...]) -> Mesh:
-    # Its axis is automatic, so losses and networks need no sharding annotations.
+    # The mesh axis is automatic, so losses and networks need no sharding annotations.
     return Mesh(np.array(devices), ("batch",))

@@ -8,11 +8,19 @@ Entry = TypeVar("Entry")
 
 
 class UserError(ValueError):
-    """A problem that the user can mend. The message names the cause and the remedy."""
+    """A bad setting, file or argument. It is a `ValueError`, and names the cause and the remedy.
+
+    Example:
+        >>> try:
+        ...     mmjax.interpolate(x0, data[:64], 0.5, path="straight")
+        ... except mmjax.UserError as error:
+        ...     print(error)  # doctest: +ELLIPSIS
+        Unknown path 'straight'. Choose from: linear, target, ...
+    """
 
 
 def look_up(table: Mapping[str, Entry], name: str, what: str) -> Entry:
-    """Returns `table[name]`, or lists the names that exist."""
+    """Returns `table[name]`, or raises a `UserError` that lists the valid names."""
     if name not in table:
         raise UserError(f"Unknown {what} {name!r}. Choose from: {', '.join(table)}.")
     return table[name]
@@ -20,7 +28,7 @@ def look_up(table: Mapping[str, Entry], name: str, what: str) -> Entry:
 
 @contextmanager
 def explaining(failure: str) -> Iterator[None]:
-    """Puts what could not be done before the cause that inner code gives."""
+    """Re-raises a `UserError` or an `OSError` as a `UserError` with the prefix `failure`."""
     try:
         yield
     except (UserError, OSError) as cause:

@@ -1,7 +1,7 @@
-"""Several processes that run one program. All take the same steps, and only the leader writes.
+"""Multi-process runs. All processes take the same steps, and only the leader (process 0) writes.
 
-Each function here must be called by every process, in the same order. JAX is imported on first
-use, so that the command line starts without it.
+Every process must call each function here, in the same order. JAX is imported on first use, so that
+the command line starts without it.
 """
 
 import pickle
@@ -19,7 +19,7 @@ def join(coordinator: str | None = None, count: int | None = None, own: int | No
 
     if len({value is None for value in (coordinator, count, own)}) > 1:
         raise UserError("Give --coordinator, --processes and --process-id together.")
-    # It would swallow the SIGTERM on which training saves.
+    # The service would swallow the SIGTERM on which training saves a checkpoint.
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(
@@ -38,21 +38,23 @@ def join(coordinator: str | None = None, count: int | None = None, own: int | No
 
 
 def several() -> bool:
+    """Whether there is more than one process."""
     import jax
 
     return jax.process_count() > 1
 
 
 def leads() -> bool:
+    """Whether this process is the leader."""
     import jax
 
     return jax.process_index() == 0
 
 
 def by_leader(action: Callable[[], Value]) -> Value:
-    """Waits for all, has the leader do `action`, and gives its result or its error to all.
+    """Runs `action` on the leader after a barrier, and broadcasts its result or its error.
 
-    So no process sees the files change between deciding on a piece of work and finishing it.
+    The barrier keeps files from changing while another process is still deciding what work is left.
     """
     if not several():
         return action()
@@ -71,7 +73,7 @@ def by_leader(action: Callable[[], Value]) -> Value:
 
 
 def from_all(arrays: Any) -> Any:
-    """Joins the processes' arrays along their first axis, in NumPy."""
+    """Concatenates the arrays of all processes along their first axis, as NumPy arrays."""
     import jax
     from jax.experimental.multihost_utils import process_allgather
 

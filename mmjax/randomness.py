@@ -12,7 +12,7 @@ from mmjax.errors import UserError
 
 
 def derive_seed(seed: int, purpose: str) -> int:
-    """Returns a seed of its own for each purpose, so that tuning and reporting share no noise."""
+    """Returns a separate seed for each purpose, so that tuning and reporting share no noise."""
     return zlib.crc32(f"{purpose} {seed}".encode())
 
 
@@ -22,11 +22,12 @@ def seed_of(key: PRNGKeyArray) -> int:
 
 @jax.jit
 def sample_keys(key: PRNGKeyArray, indices: Int[ArrayLike, " batch"]) -> Key[Array, " batch"]:
-    """Returns the key of each numbered sample."""
+    """Returns one key for each sample index."""
     return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, jnp.asarray(indices))
 
 
 def one_key_each(key: PRNGKeyArray, count: int) -> Key[Array, " batch"]:
+    """Returns `count` keys, given either one key or already one key for each sample."""
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     if key.shape not in [(), (count,)]:
@@ -46,5 +47,5 @@ def normal(
 def source_noise(
     keys: Key[Array, " batch"], shape: tuple[int, ...]
 ) -> Float[Array, "batch *shape"]:
-    """Draws the points that samples start from. Corrections use the streams after this one."""
+    """Draws the noise that samples start from. It is stream 0, and corrections use the others."""
     return normal(keys, 0, shape)

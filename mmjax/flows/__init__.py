@@ -1,1 +1,1 @@
-"""Flow matching: couplings, the loss, solvers and marginals."""
+"""Flow matching: probability paths, couplings, the loss, marginals and likelihoods."""

@@ -1,4 +1,4 @@
-"""Probability paths: x(t) = a·x0 + b·x1 + s·ε. Each gives (a, b, s), and autodiff the velocity."""
+"""Probability paths x_t = a·x0 + b·x1 + s·ε. A path gives (a, b, s), and autodiff dx_t/dt."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -20,7 +20,7 @@ PATHS: dict[str, Path] = {
         jnp.sin(jnp.pi / 2 * t),
         sigma,
     ),
-    # The root's slope is infinite at both ends, and a time of exactly 0 does get drawn.
+    # The square root's slope is infinite at both ends, and t can be exactly 0.
     "schrodinger_bridge": lambda t, sigma: (1 - t, t, sigma * jnp.sqrt(t * (1 - t) + 1e-8)),
 }
 
@@ -34,9 +34,29 @@ def interpolate(
     sigma: float = 0.0,
     noise: BatchLike | None = None,
 ) -> tuple[Batch, Batch]:
-    """Returns the point of each pair's path at time `t`, and its velocity there.
+    """Returns each pair's point x_t on a probability path, and its velocity dx_t/dt.
 
-    `noise` is the standard normal ε, which a nonzero `sigma` needs except on the target path.
+    - "linear": x_t = (1 - t)·x0 + t·x1 + sigma·ε
+    - "target": x_t = (1 - (1 - sigma)·t)·x0 + t·x1
+    - "variance_preserving": x_t = cos(πt/2)·x0 + sin(πt/2)·x1 + sigma·ε
+    - "schrodinger_bridge": x_t = (1 - t)·x0 + t·x1 + sigma·√(t·(1 - t))·ε
+
+    Args:
+        x0: [batch, *shape], the noise.
+        x1: [batch, *shape], the data.
+        t: One time, or [batch] times.
+        path: The name of one of the paths above.
+        sigma: The path's noise level.
+        noise: [batch, *shape], the standard normal ε. A nonzero `sigma` needs it, except on the
+            "target" path.
+
+    Returns:
+        x_t and dx_t/dt, each [batch, *shape].
+
+    Example:
+        >>> x, dx_dt = mmjax.interpolate(np.zeros((1, 2)), np.full((1, 2), 4.0), 0.25)
+        >>> x.tolist(), dx_dt.tolist()
+        ([[1.0, 1.0]], [[4.0, 4.0]])
     """
     weights, x0, x1 = look_up(PATHS, path, "path"), as_state(x0), as_state(x1)
     if noise is None and sigma and path != "target":

@@ -21,7 +21,7 @@ class Gaussian(NamedTuple):
 
 
 def fit_gaussian(batches: Iterable[Float[np.ndarray, "batch features"]]) -> Gaussian:
-    """Returns the mean and unbiased covariance of all rows, holding at most 3 a feature."""
+    """Returns the mean and unbiased covariance of all rows, in O(features²) memory."""
     count, mean, scatter = 0, np.zeros(()), np.zeros(())
     blocks: list[np.ndarray] = []
     for batch in batches:
@@ -33,7 +33,7 @@ def fit_gaussian(batches: Iterable[Float[np.ndarray, "batch features"]]) -> Gaus
         blocks += [batch - batch_mean, gap[None]]
         count, mean = total, mean + (batch_mean - mean) * len(batch) / total
     if count < 2:
-        raise UserError(f"A Fréchet distance needs at least 2 examples a side, not {count}.")
+        raise UserError(f"A Fréchet distance needs at least 2 examples in each set, not {count}.")
     few = not scatter.ndim and sum(map(len, blocks)) <= len(mean)
     factor = np.concatenate(blocks) if few else _factor(scatter + _scatter(blocks))
     return Gaussian(mean, factor / np.sqrt(count - 1))
@@ -52,6 +52,6 @@ def _scatter(blocks: list[np.ndarray]) -> Float[np.ndarray, "features features"]
 
 
 def _factor(scatter: Float[np.ndarray, "features features"]) -> Float[np.ndarray, "rank features"]:
-    """Cholesky's factor, with the pivoting that a singular covariance needs."""
+    """Returns the Cholesky factor, with the pivoting that a singular covariance needs."""
     factor, order, rank, _ = dpstrf(scatter.T, overwrite_a=True)
     return np.triu(factor[: max(rank, 1)]).take(np.argsort(order), axis=1)

@@ -11,7 +11,7 @@ def kernel_distance(
 ) -> tuple[float, float]:
     """Returns the unbiased estimate from all pairs, and its standard error.
 
-    The error is the first-order jackknife's. It is up to √2 too large where both sets are alike.
+    The error comes from the first-order jackknife. It is up to √2 too large if the sets are alike.
     """
     x, y = x.astype(float), y.astype(float)
     x_to_y, y_to_x = _kernel_sums(x, y)
@@ -28,7 +28,7 @@ def _mean_to_others(x: Float[np.ndarray, "n features"]) -> Float[np.ndarray, " n
 def _kernel_sums(
     x: Float[np.ndarray, "n features"], y: Float[np.ndarray, "m features"]
 ) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " m"]]:
-    """Returns the kernel matrix's row and column sums, without ever holding it."""
+    """Returns the kernel matrix's row and column sums, computed block by block."""
     rows, columns = np.zeros(len(x)), np.zeros(len(y))
     for i in range(0, len(x), _BLOCK):
         scaled = x[i : i + _BLOCK] / x.shape[1]

@@ -1,4 +1,4 @@
-"""Regions of the data, small ones included, and how many samples fall in each."""
+"""Regions of the data, including small ones, and the number of samples in each."""
 
 import warnings
 from collections.abc import Callable
@@ -9,23 +9,23 @@ from jaxtyping import Array, Float, Int
 from mmjax.fields import Values
 from mmjax.metrics.components import Rows
 
-_EXAMPLES_A_CLUSTER = 20
-# The centroid of fewer points would be little more than one of them.
-_SMALLEST_CLUSTER = 5
+_EXAMPLES_PER_CLUSTER = 20
+# The centroid of fewer points would be little more than a copy of one point.
+_MIN_CLUSTER_SIZE = 5
 _REGIONS = 64
 _TAIL = 0.01
 
 
 def cluster(rows: Rows, most: int) -> Float[np.ndarray, "clusters features"]:
-    """Returns k-means centroids. k-means++ gives a far mode its own, however rare it is."""
-    # Imported here because it takes a second, and sampling doesn't need it.
+    """Returns up to `most` k-means centroids. With k-means++, even a rare distant mode gets one."""
+    # Imported here because the import takes a second, and sampling doesn't need it.
     from sklearn.cluster import KMeans
     from sklearn.exceptions import ConvergenceWarning
 
-    count = np.clip(len(rows) // _EXAMPLES_A_CLUSTER, 1, most)
+    count = np.clip(len(rows) // _EXAMPLES_PER_CLUSTER, 1, most)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         found = KMeans(count, n_init=1, max_iter=30, random_state=0).fit(rows)
-    return found.cluster_centers_[np.bincount(found.labels_, minlength=count) >= _SMALLEST_CLUSTER]
+    return found.cluster_centers_[np.bincount(found.labels_, minlength=count) >= _MIN_CLUSTER_SIZE]
 
 
 def nearest_centroid(

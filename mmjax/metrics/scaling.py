@@ -1,4 +1,4 @@
-"""Robust standardisation, so that neither a column's units nor its outliers decide anything."""
+"""Robust standardisation, so that results depend on neither a column's units nor its outliers."""
 
 import math
 from typing import NamedTuple
@@ -12,11 +12,11 @@ Data = Float[np.ndarray, "count *shape"]
 
 # In units of the scale. Beyond it, values are compressed logarithmically.
 _KNEE = 5.0
-_MOST_EXAMPLES = 5_000
-_LEAST_CORRELATION = 0.25
-_FEWEST_POSITIONS = 16
-# A longer last axis is taken for a width, and not for channels.
-_MOST_CHANNELS = 16
+_MAX_EXAMPLES = 5_000
+_MIN_CORRELATION = 0.25
+_MIN_POSITIONS = 16
+# A longer last axis is treated as a width, and not as channels.
+_MAX_CHANNELS = 16
 
 
 class Scaling(NamedTuple):
@@ -39,17 +39,17 @@ class Scaling(NamedTuple):
 
 
 def fit_scaling(data: Data, spatial: bool = False) -> Scaling:
-    """Each coordinate gets a scale of its own. In `spatial` data, a channel's pixels share one."""
+    """Fits a scale for each coordinate, or in `spatial` data one scale for each channel."""
     if not spatial:
         centre, scale, knee = np.median(data, axis=0), robust_spread(data), _KNEE
     else:
-        channels = data.ndim > 2 and data.shape[-1] <= _MOST_CHANNELS
+        channels = data.ndim > 2 and data.shape[-1] <= _MAX_CHANNELS
         pooled = tuple(range(data.ndim - channels))
-        bulk = data[:: -(-len(data) // _MOST_EXAMPLES)]
-        bulk = np.clip(bulk, *np.quantile(bulk, [0.005, 0.995], axis=pooled).astype(bulk.dtype))
-        centre = bulk.mean(axis=0, dtype=float)
-        scale = np.sqrt(np.square(bulk - centre).mean(axis=pooled))
-        knee = max(_KNEE, float(np.max(np.abs(bulk - centre) / np.where(scale > 0, scale, 1))))
+        kept = data[:: -(-len(data) // _MAX_EXAMPLES)]
+        kept = np.clip(kept, *np.quantile(kept, [0.005, 0.995], axis=pooled).astype(kept.dtype))
+        centre = kept.mean(axis=0, dtype=float)
+        scale = np.sqrt(np.square(kept - centre).mean(axis=pooled))
+        knee = max(_KNEE, float(np.max(np.abs(kept - centre) / np.where(scale > 0, scale, 1))))
     parts = centre, np.where(scale > 0, scale, 1), knee
     return Scaling(*(np.broadcast_to(part, centre.shape).astype(np.float32) for part in parts))
 
@@ -57,7 +57,8 @@ def fit_scaling(data: Data, spatial: bool = False) -> Scaling:
 def robust_spread(data: Data) -> Float[np.ndarray, "*shape"]:
     """The 68th percentile of the nonzero distances from the median, or 0 for a constant.
 
-    It is the standard deviation of a Gaussian, and 1 for a flag however rarely that is set.
+    It equals the standard deviation of a Gaussian, and is 1 for a binary column however rare its
+    ones are.
     """
     distances = np.sort(np.abs(data - np.median(data, axis=0)), axis=0)
     ranks = len(data) - 1 - np.floor(0.32 * np.count_nonzero(distances, axis=0)).astype(int)
@@ -69,11 +70,11 @@ def is_spatial(data: Data) -> bool:
 
     Other arrays are treated as rows of unordered columns, whatever their shape.
     """
-    if data.ndim < 3 or data.shape[1] < 2 or math.prod(data.shape[1:3]) < _FEWEST_POSITIONS:
+    if data.ndim < 3 or data.shape[1] < 2 or math.prod(data.shape[1:3]) < _MIN_POSITIONS:
         return False
     some = data[:: -(-len(data) // 500)]
     signs = np.sign(some - np.median(some, axis=0))
     agreement = signs[:, 1:] * signs[:, :-1]
     # For Gaussians, E[sign(a) · sign(b)] = 2 / π · arcsin(correlation).
     mean = agreement.sum() / max(np.count_nonzero(agreement), 1)
-    return bool(np.sin(np.pi / 2 * mean) > _LEAST_CORRELATION)
+    return bool(np.sin(np.pi / 2 * mean) > _MIN_CORRELATION)

@@ -5,7 +5,7 @@ from jaxtyping import Float
 
 
 def random_directions(features: int, count: int = 256) -> Float[np.ndarray, "count features"]:
-    """Returns unit directions that are the same in every run, so that figures compare."""
+    """Returns unit directions that are the same in every run, so that results are comparable."""
     directions = np.random.RandomState(0).standard_normal((count, features))
     return directions / np.linalg.norm(directions, axis=1, keepdims=True)
 

@@ -1,4 +1,4 @@
-"""All that the metrics need to know of a set of features, in memory that doesn't grow with it."""
+"""The statistics of a set of features, in bounded memory, and the distances between two sets."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -19,15 +19,15 @@ MOST_KEPT = 10_000
 
 
 class Statistics(NamedTuple):
-    """The Gaussian of all rows, and a fixed random choice of rows in random order."""
+    """The Gaussian fitted to all rows, and a fixed random subset of the rows in random order."""
 
     gaussian: Gaussian
     kept: Float[np.ndarray, "kept features"]
 
 
 def summarise(batches: Iterable[Float[np.ndarray, "batch features"]], count: int) -> Statistics:
-    """Reads `count` rows once."""
-    places = np.random.RandomState(2).permutation(count)
+    """Returns the statistics of `count` rows, in one pass."""
+    positions = np.random.RandomState(2).permutation(count)
     kept = np.empty(0)
 
     def keeping() -> Iterator[Float[np.ndarray, "batch features"]]:
@@ -36,7 +36,7 @@ def summarise(batches: Iterable[Float[np.ndarray, "batch features"]], count: int
         for batch in batches:
             if not start:
                 kept = np.empty((min(count, MOST_KEPT), batch.shape[1]), batch.dtype)
-            where = places[start : start + len(batch)]
+            where = positions[start : start + len(batch)]
             kept[where[where < MOST_KEPT]] = batch[where < MOST_KEPT]
             start += len(batch)
             yield batch
@@ -50,20 +50,20 @@ def fd(samples: Statistics, reference: Statistics) -> dict[str, float]:
 
 
 def kid(samples: Statistics, reference: Statistics) -> dict[str, float]:
-    # Beyond this, the error is nearly all from the smaller side.
+    # With more rows than this, nearly all of the error comes from the smaller set.
     most = 4 * min(len(samples.kept), len(reference.kept))
     value, error = kernel_distance(samples.kept[:most], reference.kept[:most])
     return {"kid": value, "kid_se": error}
 
 
-# What a schedule can be tuned for.
+# The metrics that a schedule can be tuned for.
 CRITERIA = {"fd": fd, "kid": kid}
 
 
 def distances(samples: Statistics, reference: Statistics) -> dict[str, float]:
     x, y = samples.kept, reference.kept
     fewer, directions = min(len(x), len(y)), random_directions(x.shape[1])
-    # A ball's size depends on the count, so both sides get the same.
+    # A ball's radius depends on the set's size, so both sets are cut to the same size.
     precision, recall = precision_and_recall(x[:fewer], y[:fewer])
     return {
         **fd(samples, reference),

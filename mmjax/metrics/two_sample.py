@@ -1,4 +1,4 @@
-"""Two-sample statistics: a classifier's test (C2ST), and a distance for each coordinate."""
+"""Two-sample statistics: the classifier two-sample test (C2ST), and W1 for each column."""
 
 from collections.abc import Callable
 
@@ -9,19 +9,19 @@ from threadpoolctl import threadpool_limits
 from mmjax.metrics.components import Rows
 
 _QUANTILES = 200
-# Fractions of the rows: a discrete column's distinct values, and the rows at a spike.
+# Fractions of the rows: the most distinct values of a discrete column, and the rows at a spike.
 _DISCRETE, _SPIKE = 0.05, 0.02
 # In units of a column's spread.
 _BLUR = 0.2
 
 
 def fit_discriminator(real: Rows, samples: Rows) -> Callable[[Rows], Bool[np.ndarray, " count"]]:
-    """Returns boosted trees' guess at whether each row is real.
+    """Fits boosted trees that predict whether a row is real, and returns their predictor.
 
-    Their accuracy on other rows is the C2ST (Lopez-Paz and Oquab, 2017), which is 0.5 for equal
+    Their accuracy on held-out rows is the C2ST (Lopez-Paz and Oquab, 2017), which is 0.5 for equal
     distributions.
     """
-    # Imported here because it takes a second, and sampling doesn't need it.
+    # Imported here because the import takes a second, and sampling doesn't need it.
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     count = min(len(real), len(samples))
@@ -32,17 +32,18 @@ def fit_discriminator(real: Rows, samples: Rows) -> Callable[[Rows], Bool[np.nda
         early_stopping=False,
         random_state=0,
     )
-    # Its threads wait for each other at every split, which takes minutes on a busy machine.
+    # The fit's threads wait for each other at every split, which takes minutes on a busy machine.
     with threadpool_limits(1):
         trees.fit(np.vstack([real[:count], samples[:count]]), np.repeat([True, False], count))
     return threadpool_limits.wrap(1)(trees.predict)
 
 
 def fit_blurring(real: Rows) -> Callable[[Rows], Rows]:
-    """Returns a map that hides whether a value is exactly one that the real rows repeat.
+    """Returns a map that hides whether a value exactly equals one that the real rows repeat.
 
-    Otherwise trees would tell any flow's samples by one flag, and look at nothing else. A column
-    of few values is rounded to those, and noise is added to one with a spike, as at zero.
+    Otherwise the trees would detect any flow's samples from one binary column, and ignore the rest.
+    A column with few distinct values is rounded to those values. A column with a spike, as at zero,
+    gets added noise.
     """
     uniques = [np.unique(column, return_counts=True) for column in real.T]
 
@@ -59,7 +60,7 @@ def fit_blurring(real: Rows) -> Callable[[Rows], Rows]:
 
 
 def quantiles(rows: Rows) -> Float[np.ndarray, "levels columns"]:
-    """Between two sets, the mean absolute difference of these is each column's W1 distance."""
+    """Returns each column's quantiles. Their mean absolute difference between two sets is W1."""
     ranks = ((np.arange(_QUANTILES) + 0.5) / _QUANTILES * len(rows)).astype(int)
     return np.sort(rows.T)[:, ranks].T
 
@@ -67,6 +68,9 @@ def quantiles(rows: Rows) -> Float[np.ndarray, "levels columns"]:
 def wasserstein_noise(
     values: Float[np.ndarray, "levels columns"],
 ) -> Float[np.ndarray, " columns"]:
-    """∫ √(F · (1 - F)) dx. Sets of n and m points differ in W1 by about that · √(1/n + 1/m)."""
+    """Returns J = ∫ √(F · (1 - F)) dx for each column's CDF F, given its quantiles.
+
+    Two sets of n and m points from F have a W1 distance of about J · √(1/n + 1/m).
+    """
     levels = np.arange(1, len(values)) / len(values)
     return np.sqrt(levels * (1 - levels)) @ np.diff(values, axis=0)

@@ -1,18 +1,18 @@
-"""The head that turns a UNet or an MLP into a classifier."""
+"""Classifiers: a head for a UNet or an MLP, and a small network whose features score images."""
 
 import flax.linen as nn
 from jaxtyping import Array, Float
 
 from mmjax.fields import Batch, Classes
-from mmjax.nets.blocks import conv
+from mmjax.nets.blocks import Maps, conv
 from mmjax.nets.mlp import MLP
 from mmjax.nets.unet import UNet
 
 
 class Classifier(nn.Module):
-    """The trunk's features, a convolution for images, and two linear layers.
+    """The trunk's features, then a convolution for images, then two linear layers.
 
-    It gives one logit an example, or with `outputs` a row of that many.
+    It returns one logit per example, or with `outputs` a row of that many logits.
     """
 
     trunk: UNet | MLP
@@ -33,3 +33,19 @@ class Classifier(nn.Module):
         if isinstance(self.trunk, UNet):
             h = nn.silu(conv(8, "conv", stride=2)(h))
         return nn.silu(nn.Dense(64, name="hidden")(h.reshape(len(x), -1)))
+
+
+class FeatureClassifier(nn.Module):
+    """Maps images in [-1, 1] to 128 features, and those to a logit for each class."""
+
+    classes: int
+
+    @nn.compact
+    def __call__(self, x: Maps) -> Float[Array, "batch classes"]:
+        return nn.Dense(self.classes, name="logits")(self.features(x))
+
+    @nn.compact
+    def features(self, x: Maps) -> Float[Array, "batch 128"]:
+        for index, channels in enumerate((32, 64, 64)):
+            x = nn.relu(conv(channels, f"conv_{index}", stride=2)(x))
+        return nn.relu(nn.Dense(128, name="hidden")(x.reshape(len(x), -1)))

@@ -1,7 +1,7 @@
-"""Faster forms of a wide 3x3 convolution for CPUs. Accelerators pick their own.
+"""Faster forms of a wide 3x3 convolution for CPUs. Accelerators choose their own algorithm.
 
-Winograd's F(4x4, 3x3) sees it as a product of polynomials. A tile of 4x4 outputs then needs one
-matrix product over the channels at each of 6x6 points, where the direct form needs 9 x 16.
+Winograd's F(4x4, 3x3) treats a convolution as a product of polynomials. A tile of 4x4 outputs then
+needs 6 x 6 matrix products over the channels, where the direct form needs 9 x 16.
 """
 
 from collections.abc import Sequence
@@ -20,10 +20,10 @@ Kernel: TypeAlias = Float[Array, "rows columns inputs outputs"]
 
 _BORDERS = {"VALID": 0, "SAME": 1, ((1, 1), (1, 1)): 1}
 _TILE, _SPAN = 4, 6
-# With infinity, six points. Being near 1 in size, their powers stay small.
+# With infinity, these are the six interpolation points. They are near 1, so powers stay small.
 _POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
-# With fewer, moving the data takes longer than multiplying it.
-LEAST_CHANNELS = 64
+# With fewer channels, moving the data takes longer than multiplying it.
+MIN_CHANNELS = 64
 
 
 def _evaluation(terms: int) -> Float[np.ndarray, "6 terms"]:
@@ -45,7 +45,7 @@ def convolve(
 
     border = _BORDERS.get(padding if isinstance(padding, str) else tuple(padding))
     usual = kernel.shape[:2] == (3, 3) and set(strides) == {1}
-    if border is None or not usual or (channels := min(kernel.shape[2:])) < LEAST_CHANNELS:
+    if border is None or not usual or (channels := min(kernel.shape[2:])) < MIN_CHANNELS:
         return direct(x, kernel)
     # With few tiles, transforming the kernel takes longer than it saves.
     form = _winograd if channels < 4 * x.shape[1] * x.shape[2] else _by_patches
@@ -53,7 +53,7 @@ def convolve(
 
 
 def _by_patches(border: int, x: Maps, kernel: Kernel) -> Maps:
-    """The direct form as one matrix product, whose gradient XLA takes faster."""
+    """The direct form as one matrix product (im2col), whose gradient is faster in XLA."""
     height, width = (side + 2 * border - 2 for side in x.shape[1:3])
     x = jnp.pad(x, [(0, 0), (border, border), (border, border), (0, 0)])
     shifted = [x[:, i : i + height, j : j + width] for i, j in np.ndindex(3, 3)]
@@ -65,11 +65,11 @@ def _winograd(border: int, x: Maps, kernel: Kernel) -> Maps:
     height, width = (side + 2 * border - 2 for side in x.shape[1:3])
     to_whole_tiles = [(border, border + -side % _TILE) for side in (height, width)]
     x = jnp.pad(x, [(0, 0), *to_whole_tiles, (0, 0)])
-    # Without the barriers, XLA works out each sum again wherever it is read.
+    # Without the barriers, XLA recomputes each sum wherever it is read.
     x = optimization_barrier(_combine(_INPUT, _tile_pixels(x, axis=2), 0))
     tiles = _combine(_INPUT, _tile_pixels(x, axis=2), 0)
     weights = _KERNEL.astype(x.dtype) @ kernel.reshape(9, -1)
-    # The tiles' axes stay apart: under vmap, merging them would move the whole array.
+    # Keep the tiles' axes separate: under vmap, merging them would copy the whole array.
     y = jnp.einsum("ijbhwc,ijco->ijbhwo", tiles, weights.reshape(_SPAN, _SPAN, *kernel.shape[2:]))
     y = optimization_barrier(_combine(_OUTPUT, jnp.unstack(y, axis=1), 4))
     y = _combine(_OUTPUT, jnp.unstack(y), 2)
@@ -83,6 +83,6 @@ def _tile_pixels(x: Array, axis: int) -> list[Array]:
 
 
 def _combine(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
-    """Stacks `matrix @ parts` along `axis`. As sums, neither it nor its gradient transposes."""
+    """Stacks `matrix @ parts` along `axis`. It is written as sums, which need no transposes."""
     rows = ([w * part for w, part in zip(row, parts, strict=True) if w] for row in matrix.tolist())
     return jnp.stack([sum(rest, first) for first, *rest in rows], axis)

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float, UInt8
 
+from mmjax.nets.blocks import attend
+
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 Tokens = Float[Array, "batch tokens width"]
@@ -42,7 +44,7 @@ class DINOv2(nn.Module):
 
         x, h = self._normalise(h, f"{name}.norm1"), h[:, :outputs]
         query, key, value = project("query", x[:, :outputs]), project("key", x), project("value", x)
-        x = nn.dot_product_attention(query, key, value).reshape(h.shape)
+        x = attend(query, key, value).reshape(h.shape)
         x = nn.Dense(self.width, name=f"{name}.attention.output.dense")(x)
         h += x * self._learned(f"{name}.layer_scale1.lambda1")
         x = nn.Dense(self.hidden, name=f"{name}.mlp.fc1")(self._normalise(h, f"{name}.norm2"))

@@ -1,7 +1,7 @@
-"""The Inception network that FID is defined by: TensorFlow's graph of 2015-12-05.
+"""The Inception network that defines FID: TensorFlow's graph of 2015-12-05.
 
 Layers have the names that the standard weights file gives them. Batch normalisation is frozen, so
-each is a convolution with a bias.
+it is folded into each convolution's weight and bias.
 """
 
 from functools import partial
@@ -17,7 +17,7 @@ SIDE = 299
 _POINT, _SQUARE, _ROW, _COLUMN = (1, 1), (3, 3), (1, 7), (7, 1)
 
 # Every stride of 2 is unpadded, and padding never counts in an average.
-_shrink = partial(nn.max_pool, window_shape=_SQUARE, strides=(2, 2))
+_downsample = partial(nn.max_pool, window_shape=_SQUARE, strides=(2, 2))
 _average = partial(nn.avg_pool, window_shape=_SQUARE, padding="SAME", count_include_pad=False)
 _maximum = partial(nn.max_pool, window_shape=_SQUARE, padding="SAME")
 
@@ -30,17 +30,17 @@ class Inception(nn.Module):
         h = (resize_as_tensorflow_1(images) - 128) / 128
         h = _unit(h, "Conv2d_1a_3x3", 32, _SQUARE, stride=2)
         h = _unit(h, "Conv2d_2a_3x3", 32, _SQUARE, padding="VALID")
-        h = _shrink(_unit(h, "Conv2d_2b_3x3", 64, _SQUARE))
+        h = _downsample(_unit(h, "Conv2d_2b_3x3", 64, _SQUARE))
         h = _unit(h, "Conv2d_3b_1x1", 80)
-        h = _shrink(_unit(h, "Conv2d_4a_3x3", 192, _SQUARE, padding="VALID"))
+        h = _downsample(_unit(h, "Conv2d_4a_3x3", 192, _SQUARE, padding="VALID"))
         for letter, pooled in zip("bcd", (32, 64, 64), strict=True):
-            h = _at_35(h, f"Mixed_5{letter}.branch", pooled)
-        h = _down_to_17(h, "Mixed_6a.branch")
+            h = _block_35(h, f"Mixed_5{letter}.branch", pooled)
+        h = _reduce_to_17(h, "Mixed_6a.branch")
         for letter, inner in zip("bcde", (128, 160, 160, 192), strict=True):
-            h = _at_17(h, f"Mixed_6{letter}.branch", inner)
-        h = _down_to_8(h, "Mixed_7a.branch")
-        h = _at_8(h, _average(h), "Mixed_7b.branch")
-        h = _at_8(h, _maximum(h), "Mixed_7c.branch")
+            h = _block_17(h, f"Mixed_6{letter}.branch", inner)
+        h = _reduce_to_8(h, "Mixed_7a.branch")
+        h = _block_8(h, _average(h), "Mixed_7b.branch")
+        h = _block_8(h, _maximum(h), "Mixed_7c.branch")
         return h.mean(axis=(1, 2))
 
 
@@ -78,7 +78,7 @@ def _join(*branches: Maps) -> Maps:
     return jnp.concatenate(branches, axis=-1)
 
 
-def _at_35(h: Maps, name: str, pooled: int) -> Maps:
+def _block_35(h: Maps, name: str, pooled: int) -> Maps:
     return _join(
         _unit(h, f"{name}1x1", 64),
         _chain(h, f"{name}5x5", (48,), (64, (5, 5))),
@@ -87,15 +87,15 @@ def _at_35(h: Maps, name: str, pooled: int) -> Maps:
     )
 
 
-def _down_to_17(h: Maps, name: str) -> Maps:
+def _reduce_to_17(h: Maps, name: str) -> Maps:
     return _join(
         _unit(h, f"{name}3x3", 384, _SQUARE, stride=2),
         _chain(h, f"{name}3x3dbl", (64,), (96, _SQUARE), (96, _SQUARE, 2)),
-        _shrink(h),
+        _downsample(h),
     )
 
 
-def _at_17(h: Maps, name: str, inner: int) -> Maps:
+def _block_17(h: Maps, name: str, inner: int) -> Maps:
     row, column = (inner, _ROW), (inner, _COLUMN)
     return _join(
         _unit(h, f"{name}1x1", 192),
@@ -105,15 +105,15 @@ def _at_17(h: Maps, name: str, inner: int) -> Maps:
     )
 
 
-def _down_to_8(h: Maps, name: str) -> Maps:
+def _reduce_to_8(h: Maps, name: str) -> Maps:
     return _join(
         _chain(h, f"{name}3x3", (192,), (320, _SQUARE, 2)),
         _chain(h, f"{name}7x7x3", (192,), (192, _ROW), (192, _COLUMN), (192, _SQUARE, 2)),
-        _shrink(h),
+        _downsample(h),
     )
 
 
-def _at_8(h: Maps, pooled: Maps, name: str) -> Maps:
+def _block_8(h: Maps, pooled: Maps, name: str) -> Maps:
     def fork(h: Maps, name: str) -> Maps:
         return _join(_unit(h, f"{name}a", 384, (1, 3)), _unit(h, f"{name}b", 384, (3, 1)))
 

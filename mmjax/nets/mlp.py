@@ -24,7 +24,7 @@ class MLP(nn.Module):
         self, t: Float[Array, "*batch"], x: Batch, classes: Classes | None = None
     ) -> Batch:
         out = nn.Dense(2 * math.prod(x.shape[1:]), kernel_init=nn.initializers.zeros, name="out")
-        # Much of a velocity or a score is a multiple of x, which need not fit through `width`.
+        # Much of a velocity or a score is a multiple of x. The gain lets that part bypass `width`.
         shift, gain = jnp.split(out(self.features(t, x, classes)), 2, axis=1)
         return shift.reshape(x.shape) + gain.reshape(x.shape) * x
 
@@ -43,7 +43,6 @@ class MLP(nn.Module):
             update = nn.Dense(self.width, name=f"block_{index}_in")(update)
             update = nn.silu(update + nn.Dense(self.width, name=f"block_{index}_time")(time))
             update = dropout(self, update, self.dropout)
-            h += nn.Dense(self.width, kernel_init=nn.initializers.zeros, name=f"block_{index}_out")(
-                update
-            )
+            out = nn.Dense(self.width, kernel_init=nn.initializers.zeros, name=f"block_{index}_out")
+            h += out(update)
         return nn.LayerNorm(name="norm_out")(h)

@@ -1,4 +1,4 @@
-"""Mixed precision: arithmetic in bfloat16, between weights and states that stay in float32."""
+"""Mixed precision: layers compute in bfloat16, while weights and states stay in float32."""
 
 from typing import Any
 

@@ -21,23 +21,23 @@ class UNet(nn.Module):
     """Maps a time and NHWC images to an array of the images' shape.
 
     Attributes:
-        width: Channels at the first level.
-        depth: Residual blocks at each level on the way down. The way up has one more.
-        multipliers: Each level's channels over `width`. Each level halves the resolution.
-        attention_levels: The levels with attention, from 0. The middle always has it.
-        head_channels: Channels of one attention head.
-        groups: Normalisation groups. A group needs several channels: normalising one alone
-            removes the time, which is added to a whole channel.
-        dropout: Applied only when `apply` is given a "dropout" key.
-        fold: Side of the pixel squares that are folded into channels first. A CPU runs few
-            channels at full resolution slowly, so 2 suits small models.
-        time_scale: Multiplies t before its embedding. torchcfm's checkpoints have 1.
+        width: The channels at the first level.
+        depth: The residual blocks at each level on the way down. The way up has one more.
+        multipliers: Each level's channels divided by `width`. Each level halves the resolution.
+        attention_levels: The levels with attention, from 0. The middle block always has attention.
+        head_channels: The channels of one attention head.
+        groups: The groups of GroupNorm. A group needs several channels, because normalising a
+            single channel removes the time embedding that was added to it.
+        dropout: The dropout rate. It applies only when `apply` is given a "dropout" key.
+        fold: The side of the pixel squares that are first folded into channels (space-to-depth). A
+            CPU is slow with few channels at full resolution, so 2 suits small models.
+        time_scale: Multiplies t before its embedding. torchcfm's checkpoints use 1.
         heads: A number of attention heads for all levels, in place of `head_channels`.
         norm_epsilon: Added to a group's variance.
-        slowest_frequency: The low end of the time embedding.
-        downsample_padding: Zeros at the top and left of a downsampling convolution.
-        classes: How many it can be conditioned on.
-        remat: A gradient keeps only each block's input, and works out the rest again.
+        slowest_frequency: The lowest frequency of the time embedding.
+        downsample_padding: The zero padding at the top and left of a downsampling convolution.
+        classes: The number of classes that the network can be conditioned on.
+        remat: The gradient keeps only each block's input, and recomputes the rest.
     """
 
     width: int = 128

@@ -1,1 +1,1 @@
-"""Other people's checkpoints, as velocity fields and feature extractors."""
+"""Pretrained checkpoints, loaded as velocity fields and as feature extractors."""

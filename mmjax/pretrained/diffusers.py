@@ -22,7 +22,7 @@ _WEIGHTS = ("unet/diffusion_pytorch_model.safetensors", "diffusion_pytorch_model
 _UNET = ("unet/config.json", "config.json")
 _SCHEDULER = ("scheduler/scheduler_config.json", "scheduler_config.json")
 
-# diffusers' defaults, for the options that may have other values and those that may not.
+# diffusers' defaults. Options in _FREE may have other values, and those in _FIXED may not.
 _FREE: dict[str, Any] = {
     "sample_size": None,
     "in_channels": 3,
@@ -70,12 +70,12 @@ _LAYERS = {
     "qkv": ".qkv",
     "out": ".to_out.0",
 }
-# Files from before diffusers 0.15, such as Google's, name attention's layers otherwise.
-_FORMER = {".query.": ".to_q.", ".key.": ".to_k.", ".value.": ".to_v.", ".proj_attn.": ".to_out.0."}
+# Files from before diffusers 0.15, such as Google's, use these names for attention layers.
+_LEGACY = {".query.": ".to_q.", ".key.": ".to_k.", ".value.": ".to_v.", ".proj_attn.": ".to_out.0."}
 
 
 def read_diffusers(name: str) -> NetworkFlow:
-    """Reads a folder or a hub model. Its options are checked before its weights are fetched."""
+    """Reads a folder or a hub model, and checks its options before downloading its weights."""
     folder = model_folder(name, "model_index.json", *_UNET, *_SCHEDULER)
     _check_pipeline(folder / "model_index.json")
     options = _FREE | read_options(find_file(folder, *_UNET))
@@ -139,7 +139,7 @@ _BETAS: dict[str, Callable[[float, float, int], Float[np.ndarray, " count"]]] = 
 
 
 def _schedule(options: dict[str, Any]) -> tuple[str, Float[np.ndarray, " timesteps"]]:
-    """Returns what the network predicts, and the signal's share of each timestep's variance."""
+    """Returns what the network predicts, and the cumulative product of 1 - β at each timestep."""
     if "beta_schedule" not in options:
         raise UserError(f"{options.get('_class_name')} is not supported: it has no beta_schedule.")
     require_options(
@@ -161,9 +161,9 @@ def _schedule(options: dict[str, Any]) -> tuple[str, Float[np.ndarray, " timeste
 
 
 def _join_qkv(tensors: Tensors, net: UNet) -> Tensors:
-    """Lays each attention head's query, key and value together, as our block has them."""
-    for former, current in _FORMER.items():
-        tensors = {name.replace(former, current): tensor for name, tensor in tensors.items()}
+    """Joins query, key and value into one tensor, head by head, as `AttentionBlock` expects."""
+    for legacy, current in _LEGACY.items():
+        tensors = {name.replace(legacy, current): tensor for name, tensor in tensors.items()}
     for query in [name for name in tensors if ".to_q." in name]:
         names = [query.replace(".to_q.", f".to_{part}.") for part in "qkv"]
         parts = [tensors.pop(name) for name in names if name in tensors]
@@ -174,7 +174,7 @@ def _join_qkv(tensors: Tensors, net: UNet) -> Tensors:
 
 
 def _blocks(net: UNet) -> dict[str, str]:
-    """Returns diffusers' name for each of our blocks."""
+    """Returns diffusers' name for each block of `net`."""
     names = {
         "time_in": "time_embedding.linear_1",
         "time_out": "time_embedding.linear_2",

@@ -1,4 +1,4 @@
-"""Networks that turn images into the features that samples are judged by."""
+"""Networks that map images to the features in which samples are scored."""
 
 import math
 from collections.abc import Callable
@@ -29,7 +29,7 @@ _DINOV2_SIDE = 224
 
 
 class Extractor(NamedTuple):
-    """Features are `network(prepare(images))`. `protocol` names all that they depend on."""
+    """Features are `network(prepare(images))`. `protocol` lists everything they depend on."""
 
     network: Partial
     prepare: Callable[[Images], np.ndarray]
@@ -37,7 +37,7 @@ class Extractor(NamedTuple):
 
 
 def inception(path: str = "") -> Extractor:
-    """Reads a weights file in the standard one's layout, or downloads the standard one."""
+    """Reads Inception weights from `path`, or by default downloads the standard FID weights."""
     file = Path(path).expanduser() if path else download(FID_URL, FID_SHA256, "inception")
     tensors = _fold_batch_norm(read_checkpoint(file))
     weights = fill(Inception(), (np.zeros((1, 8, 8, 3), np.uint8),), tensors, str)
@@ -46,7 +46,7 @@ def inception(path: str = "") -> Extractor:
 
 
 def dinov2(name: str = "") -> Extractor:
-    """Reads a DINOv2 model from a folder or the hub. The default is the small one."""
+    """Reads a DINOv2 model from a folder or the hub. The default is facebook/dinov2-small."""
     folder = model_folder(name or "facebook/dinov2-small", "config.json", "model.safetensors")
     options = read_options(find_file(folder, "config.json"))
     require_options({"model_type": None} | options, {"model_type": "dinov2"})
@@ -62,10 +62,8 @@ def dinov2(name: str = "") -> Extractor:
     file = find_file(folder, "model.safetensors")
     tensors = read_checkpoint(file)
     tensors.pop("embeddings.mask_token", None)
-    positions = "embeddings.position_embeddings"
-    tensors[positions] = _resample_positions(
-        tensor_named(tensors, positions), _DINOV2_SIDE // net.patch
-    )
+    positions, side = "embeddings.position_embeddings", _DINOV2_SIDE // net.patch
+    tensors[positions] = _resample_positions(tensor_named(tensors, positions), side)
     weights = fill(net, (_bicubic(np.zeros((1, 1, 1, 3), np.uint8)),), tensors, str)
     protocol = {"weights": file_digest(file), "resize": "Pillow bicubic to 224"}
     return Extractor(Partial(net.apply, weights), _bicubic, protocol)
@@ -81,13 +79,11 @@ def _bicubic(images: Images) -> Images:
 
 
 def _fold_batch_norm(tensors: Tensors) -> Tensors:
-    """Returns each convolution with its normalisation in its weight and bias, and no classifier."""
+    """Folds each batch normalisation into its convolution, and drops the classifier."""
     folded = {}
     for unit in (n.removesuffix(".conv.weight") for n in tensors if n.endswith(".conv.weight")):
-        parts = ("weight", "bias", "running_mean", "running_var")
-        scale, shift, mean, variance = (
-            tensor_named(tensors, f"{unit}.bn.{part}") for part in parts
-        )
+        names = (f"{unit}.bn.{part}" for part in ("weight", "bias", "running_mean", "running_var"))
+        scale, shift, mean, variance = (tensor_named(tensors, name) for name in names)
         gain = scale / np.sqrt(variance + 1e-3)
         folded[f"{unit}.weight"] = tensors[f"{unit}.conv.weight"] * gain[:, None, None, None]
         folded[f"{unit}.bias"] = shift - mean * gain
@@ -97,7 +93,7 @@ def _fold_batch_norm(tensors: Tensors) -> Tensors:
 def _resample_positions(
     positions: Float[np.ndarray, "1 stored width"], side: int
 ) -> Float[np.ndarray, "1 tokens width"]:
-    """Resizes the patches' embeddings by PyTorch's bicubic kernel, which is not JAX's."""
+    """Resizes the position embeddings with PyTorch's bicubic kernel, which differs from JAX's."""
     first, patches = positions[:, :1], positions[0, 1:]
     stored = math.isqrt(len(patches))
     centres = (np.arange(side)[:, None] + 0.5) * stored / side - 0.5

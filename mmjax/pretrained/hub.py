@@ -9,7 +9,7 @@ from mmjax.errors import UserError
 
 
 def model_folder(name: str, *patterns: str) -> Path:
-    """Returns the folder `name`, or the hub's model of that name with the files that match."""
+    """Returns the local folder `name`, or downloads the hub model's files that match `patterns`."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -20,18 +20,18 @@ def model_folder(name: str, *patterns: str) -> Path:
 
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns)))
-    except Exception as error:  # Those of its HTTP client have no common base.
+    except Exception as error:  # Its HTTP client's errors have no common base class.
         raise UserError(
             f"it is not a folder, and the Hugging Face hub gave {type(error).__name__}. "
             "Check the name and the network, or download it and give its folder."
         ) from error
 
 
-def find_file(folder: Path, *places: str) -> Path:
-    for place in places:
-        if (folder / place).is_file():
-            return folder / place
-    raise UserError(f"it has no {' or '.join(places)}.")
+def find_file(folder: Path, *names: str) -> Path:
+    for name in names:
+        if (folder / name).is_file():
+            return folder / name
+    raise UserError(f"it has no {' or '.join(names)}.")
 
 
 def read_options(path: Path) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def read_options(path: Path) -> dict[str, Any]:
 
 
 def require_options(options: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
-    """Refuses, by name, an option that is set to anything but its one supported value."""
+    """Refuses any option whose value differs from its value in `supported`."""
     for name, value in supported.items():
         if options.get(name, value) != value:
             raise UserError(f"{name}={options[name]!r} is not supported, only {value!r}.")

@@ -1,4 +1,4 @@
-"""A frozen flow as plain data, which a workdir can hold whatever it was read from."""
+"""A flow as plain data, which a workdir can store whichever format it was read from."""
 
 from dataclasses import dataclass, fields
 from functools import partial
@@ -24,10 +24,10 @@ class NetworkFlow:
     """A network with its weights.
 
     Attributes:
-        kind: What results call it, such as "OT-CFM".
-        shape: One example's, with None for a side that the checkpoint leaves open.
-        prediction: For a diffusion model, what it predicts. Empty for a velocity.
-        alpha_bars: For a diffusion model, the signal's share of the variance at each timestep.
+        kind: The flow's name in results, such as "OT-CFM".
+        shape: One example's shape, with None for a side that the checkpoint doesn't fix.
+        prediction: What a diffusion model predicts. Empty for a velocity.
+        alpha_bars: For a diffusion model, the signal's fraction of the variance at each timestep.
     """
 
     kind: str
@@ -47,11 +47,8 @@ class NetworkFlow:
 
     def identity(self) -> dict[str, Any]:
         """Returns what the velocity depends on."""
-        return {
-            "net": self._net(),
-            "prediction": self.prediction,
-            "weights": digest(self._arrays()),
-        }
+        weights = digest(self._arrays())
+        return {"net": self._net(), "prediction": self.prediction, "weights": weights}
 
     def save(self, path: Path) -> None:
         record = {"kind": self.kind, "shape": self.shape, "prediction": self.prediction}
@@ -63,14 +60,12 @@ class NetworkFlow:
         settings = record["net"]
         settings |= {key: tuple(v) for key, v in settings.items() if isinstance(v, list)}
         net = NETS[settings.pop("kind")](**settings)
-        shape, prediction = tuple(record["shape"]), record["prediction"]
-        return cls(
-            record["kind"], net, arrays["weights"], shape, prediction, arrays.get("schedule")
-        )
+        shape, alpha_bars = tuple(record["shape"]), arrays.get("schedule")
+        return cls(record["kind"], net, arrays["weights"], shape, record["prediction"], alpha_bars)
 
     def _net(self) -> dict[str, Any]:
         names = [f.name for f in fields(self.net) if f.name not in ("parent", "name", "remat")]
-        # Stored workdirs know an unconditional network by a description without this.
+        # Stored workdirs identify an unconditional network by a description without "classes".
         names = [name for name in names if name != "classes" or self.net.classes]
         (kind,) = (kind for kind, net in NETS.items() if isinstance(self.net, net))
         return {"kind": kind} | {name: getattr(self.net, name) for name in names}

@@ -40,7 +40,7 @@ def read_torchcfm(name: str, *, ema: bool, heads: int, head_channels: int) -> Ne
         path = download(f"{RELEASE}/{name}", None, "torchcfm")
     tensors = _state_dict(read_checkpoint(path), ema)
     net, channels = _architecture(tensors), tensors["input_blocks.0.0.weight"].shape[1]
-    # torchcfm publishes no checksums, so its files are known by their names and their network.
+    # torchcfm publishes no checksums, so its files are identified by name and architecture.
     released = path.name in RELEASED and net == UNet() and channels == 3
     if released and not (heads or head_channels):
         head_channels = UNet.head_channels
@@ -66,7 +66,7 @@ def _state_dict(tensors: Tensors, ema: bool) -> Tensors:
 
 
 def _architecture(tensors: Tensors) -> UNet:
-    """Reads the way down: each level is some residual blocks, and then a strided convolution."""
+    """Infers the UNet from its encoder. A level is residual blocks and a strided convolution."""
     width = tensors["time_embed.0.weight"].shape[1]
     levels: list[list[str]] = [[]]
     for block in (f"input_blocks.{n}" for n in itertools.count(1)):
@@ -109,7 +109,7 @@ def _with_heads(net: UNet, heads: int, head_channels: int) -> UNet:
 
 
 def _blocks(net: UNet) -> dict[str, str]:
-    """Returns torchcfm's name for each of our blocks."""
+    """Returns torchcfm's name for each block of `net`."""
     names = {
         "time_in": "time_embed.0",
         "time_out": "time_embed.2",

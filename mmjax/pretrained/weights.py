@@ -1,4 +1,4 @@
-"""From PyTorch's files and layouts to the weights of a Linen module."""
+"""Converts PyTorch's files and layouts to the weights of a Linen module."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -30,8 +30,8 @@ def fill(
 ) -> Tensors:
     """Returns the weights of `network`, which must use each of `tensors` exactly once.
 
-    `example` has arguments for the network. `rename` takes the dotted path of one of
-    its layers to PyTorch's name for it.
+    `example` holds arguments for the network. `rename` maps a layer's dotted path to PyTorch's name
+    for that layer.
     """
     shapes = jax.eval_shape(network.init, jax.random.key(0), *example)["params"]
     unused, weights = dict(tensors), {}
@@ -51,7 +51,7 @@ def fill(
 def fill_unet(
     net: UNet, channels: int, tensors: Tensors, blocks: Mapping[str, str], layers: Mapping[str, str]
 ) -> Tensors:
-    """`fill` for a family that has these names for our blocks, and endings for their layers."""
+    """`fill` for a UNet. A layer's PyTorch name is `blocks[its block] + layers[its own name]`."""
 
     def rename(layer: str) -> str:
         block, _, inner = layer.partition(".")
@@ -67,7 +67,7 @@ def tensor_named(tensors: Tensors, name: str) -> np.ndarray:
 
 
 def _as_kernel(tensor: np.ndarray, ndim: int) -> np.ndarray:
-    """From [out, in, *window] to [*window, in, out]. A window of one pixel may be a dense layer."""
+    """Transposes [out, in, *window] to [*window, in, out]. A 1x1 kernel may become dense."""
     if ndim == 2 and set(tensor.shape[2:]) == {1}:
         tensor = tensor.reshape(tensor.shape[:2])
     return np.moveaxis(tensor, (0, 1), (-1, -2)) if tensor.ndim > 1 else tensor
@@ -93,7 +93,7 @@ def _read_with_torch(path: Path) -> Tensors:
         if isinstance(value, torch.Tensor) and value.is_floating_point():
             yield name, value.detach().float().numpy()
         elif isinstance(value, Mapping):
-            # An optimiser's state is numbered, and is twice the size of the weights.
+            # Skip an optimiser's state, which has integer keys and is twice the weights' size.
             for key in (key for key in value if isinstance(key, str)):
                 yield from tensors(value[key], f"{name}.{key}".lstrip("."))
 

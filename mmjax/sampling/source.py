@@ -1,4 +1,4 @@
-"""What samples start from: Gaussian noise or given points, and their conditions."""
+"""The source distribution: Gaussian noise or given points, and the samples' conditions."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,6 @@ from jaxtyping import Array, ArrayLike, Int, Key, PRNGKeyArray, PyTree
 from mmjax.errors import UserError
 from mmjax.fields import NO_CLASS, Batch, BatchLike, are_classes, as_state
 from mmjax.randomness import sample_keys, source_noise
-from mmjax.sampling.conditions import batch_conditions, describe
 
 
 class Start(NamedTuple):
@@ -23,11 +22,11 @@ class Start(NamedTuple):
 
 
 class SourceDistribution(eqx.Module):
-    """Rows to start from, in place of noise, and rows of conditions. Either may be absent.
+    """Optional points that samples start from in place of noise, and optional conditions.
 
-    Samples take the rows in turn, from a place that the key picks, so no row comes twice before
-    all have come. Points and conditions of one length stay paired. Arrays with no rows stand for
-    rows that were left out, which the caller must then give.
+    Samples take consecutive rows, from an offset that the key picks, so no row repeats until all
+    rows have been used. Points and conditions of equal length stay paired. An array with zero rows
+    stands for data that was not saved, which the caller must then supply.
     """
 
     points: Batch | None
@@ -44,7 +43,7 @@ class SourceDistribution(eqx.Module):
             return jnp.asarray(np.asarray(rows)[order] if shuffle else rows)
 
         if shuffle and points is None and _only_classes(conditions):
-            # So that the classes' frequencies are all that an origin tells of the data.
+            # Sorted, so that the result reveals only the class frequencies of the data.
             conditions = jax.tree.map(np.sort, conditions)
         self.points = None if points is None else as_state(shuffled(points))
         self.conditions = jax.tree.map(shuffled, conditions)
@@ -57,36 +56,36 @@ class SourceDistribution(eqx.Module):
         shape: tuple[int, ...],
         draw_cond: bool = True,
     ) -> Start:
-        if _left_out(self.points):
+        if _not_saved(self.points):
             raise UserError(
                 "This sampler starts from given points, and was saved without them. Pass yours, "
                 "with sampler.from_noise(points, key), or save it with with_data=True."
             )
-        if draw_cond and _left_out(self.conditions):
+        if draw_cond and _not_saved(self.conditions):
             raise UserError(
                 "This sampler was saved without its conditions. Pass cond=, as "
-                f"{describe(self.conditions)} or for one sample, or save it with with_data=True."
+                f"{_describe(self.conditions)} or for one sample, or save it with with_data=True."
             )
-        keys, points = sample_keys(key, indices), _in_turn(self.points, key, indices)
+        keys, points = sample_keys(key, indices), _take_rows(self.points, key, indices)
         x = source_noise(keys, shape) if points is None else points
-        return Start(x, keys, _in_turn(self.conditions, key, indices) if draw_cond else None)
+        return Start(x, keys, _take_rows(self.conditions, key, indices) if draw_cond else None)
 
     def checked(self, cond: PyTree | None, count: int) -> PyTree | None:
-        """Returns `count` rows of `cond`. Refuses a missing one, and a class beyond its own."""
+        """Returns `count` rows of `cond`. Refuses a missing `cond`, and a class out of range."""
         known = self.conditions
         if cond is None:
             if known is not None:
                 raise UserError("This sampler is conditional, so given points need their cond=.")
             return None
-        rows = batch_conditions(cond, count, known)
-        if are_classes(known) and not _left_out(known) and not isinstance(rows, jax.core.Tracer):
+        rows = _batch_conditions(cond, count, known)
+        if are_classes(known) and not _not_saved(known) and not isinstance(rows, jax.core.Tracer):
             first, last, asked = np.asarray(known).min(), np.asarray(known).max(), np.asarray(rows)
             if np.any((asked < min(int(first), NO_CLASS)) | (asked > last)):
                 raise UserError(f"cond= must hold classes from {first} to {last}.")
         return rows
 
     def without_data(self) -> "SourceDistribution":
-        """Returns an origin that holds no user's rows: at most classes, in their frequencies."""
+        """Returns a copy without the user's rows. It keeps at most the class frequencies."""
         points, conditions = jax.tree.map(lambda rows: rows[:0], (self.points, self.conditions))
         if _only_classes(self.conditions):
             conditions = SourceDistribution(None, self.conditions).conditions
@@ -94,23 +93,79 @@ class SourceDistribution(eqx.Module):
 
     def cond(self, key: PRNGKeyArray, count: int) -> PyTree | None:
         """Returns the conditions of the first `count` samples."""
-        return _in_turn(self.conditions, key, np.arange(count))
+        return _take_rows(self.conditions, key, np.arange(count))
 
 
 def _only_classes(conditions: PyTree) -> bool:
-    """Whole numbers that seldom repeat are measurements or IDs, not classes."""
+    """Whether the conditions are only classes. Integers that seldom repeat are not classes."""
     leaves = jax.tree.leaves(conditions)
     if len(leaves) != 1 or not are_classes(leaves[0]):
         return False
     return 2 * len(np.unique(leaves[0])) <= len(leaves[0])
 
 
-def _left_out(arrays: PyTree) -> bool:
+def _not_saved(arrays: PyTree) -> bool:
     return any(len(rows) == 0 for rows in jax.tree.leaves(arrays))
 
 
-def _in_turn(arrays: PyTree, key: PRNGKeyArray, indices: Int[ArrayLike, " batch"]) -> PyTree:
+def _take_rows(arrays: PyTree, key: PRNGKeyArray, indices: Int[ArrayLike, " batch"]) -> PyTree:
     def take(rows: Array) -> Array:
         return rows[(jax.random.randint(key, (), 0, len(rows)) + indices) % len(rows)]
 
     return jax.tree.map(take, arrays)
+
+
+def _batch_conditions(cond: PyTree, count: int, like: PyTree | None) -> PyTree:
+    """Returns `count` rows of conditions, and repeats any array that is given for one sample.
+
+    `like` is any batch of the conditions that the flow takes, or None if their shapes are unknown.
+    """
+    if like is None:
+        return jax.tree.map(
+            lambda leaf: _broadcast(leaf, count) if eqx.is_array(leaf) else leaf,
+            np.asarray(cond) if np.isscalar(cond) else cond,
+        )
+    try:
+        # Follow the structure of `like`, so that a list of numbers is read as an array.
+        arrays = jax.tree.map(
+            lambda _, leaf: leaf if eqx.is_array(leaf) else jnp.asarray(leaf), like, cond
+        )
+    except (ValueError, TypeError):
+        raise UserError(
+            f"cond= must be numbers, shaped as {_describe(like)}, not {cond!r:.200}."
+        ) from None
+    return jax.tree.map(lambda leaf, rows: _broadcast_like(leaf, count, rows), arrays, like)
+
+
+def _describe(conditions: PyTree) -> str:
+    """Returns the structure and shapes of a batch, such as {age: float32[count, 2]}."""
+    shapes = jax.tree.map(
+        lambda rows: f"{rows.dtype}[{', '.join(['count', *map(str, rows.shape[1:])])}]", conditions
+    )
+    return str(shapes).replace("'", "")
+
+
+def _broadcast_like(leaf: Array, count: int, like: Array) -> ArrayLike:
+    one = like.shape[1:]
+    if leaf.shape not in (one, (1, *one), (count, *one)):
+        raise UserError(
+            f"cond= has an array of shape {leaf.shape}. Give one condition for all samples, of "
+            f"shape {one}, or one for each, of shape {(count, *one)}."
+        )
+    if jnp.issubdtype(leaf.dtype, jnp.floating) != jnp.issubdtype(like.dtype, jnp.floating):
+        needs_ints = not jnp.issubdtype(like.dtype, jnp.floating)
+        if needs_ints and (isinstance(leaf, jax.core.Tracer) or np.any(np.asarray(leaf) % 1)):
+            raise UserError(f"cond= has {leaf.dtype} values where the flow takes {like.dtype}.")
+        leaf = leaf.astype(like.dtype)
+    return leaf if leaf.shape == (count, *one) else jnp.broadcast_to(leaf, (count, *one))
+
+
+def _broadcast(leaf: Array, count: int) -> ArrayLike:
+    if leaf.shape[:1] == (count,):
+        return leaf
+    if leaf.shape[:1] not in [(), (1,)]:
+        raise UserError(
+            f"cond= has an array of shape {leaf.shape}, but there are {count} samples. Give a row "
+            "for each, or give one condition for all as a single row: cond[None]."
+        )
+    return jnp.broadcast_to(leaf, (count, *leaf.shape[1:]))

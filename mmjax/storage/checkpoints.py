@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from jax import ShapeDtypeStruct
 from jax.sharding import Sharding
 from jaxtyping import PyTree
 
@@ -17,12 +18,12 @@ from mmjax.processes import by_leader
 from mmjax.storage.files import cannot_write, check_format
 from mmjax.storage.paths import absolute, remove_tree
 
-# Beside the parts. orbax itself would not notice most changed bytes.
+# The item that holds the other items' checksums. orbax would not notice most changed bytes.
 _CHECKSUMS = "checksums"
 
 
 class Checkpoints:
-    """The two newest checkpoints of one network. A kill in mid-save leaves them whole."""
+    """The two newest checkpoints of one network. A kill during a save leaves them intact."""
 
     def __init__(self, manager: ocp.CheckpointManager) -> None:
         self._manager = manager
@@ -40,12 +41,10 @@ class Checkpoints:
             self._manager.save(step, args=ocp.args.Composite(**items))
 
     def restore(self, like: dict[str, PyTree], sharding: Sharding) -> dict[str, PyTree]:
-        """Reads the parts named in `like` onto any devices, whichever wrote them."""
-        like = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like
-        )
+        """Reads the items named in `like` with any sharding, whichever devices wrote them."""
+        like = jax.tree.map(lambda x: ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like)
         items = {name: ocp.args.StandardRestore(part) for name, part in like.items()}
-        # Format 1 doesn't require them.
+        # Checksums are optional in format 1.
         if (self._manager.directory / str(self.step) / _CHECKSUMS).exists():
             items[_CHECKSUMS] = ocp.args.JsonRestore()
         try:
@@ -54,7 +53,7 @@ class Checkpoints:
                 if name in parts and _checksum(parts[name]) != checksum:
                     raise ValueError(f"{name} doesn't match its checksum")
             return parts
-        except Exception as error:  # orbax raises many types for a damaged file, bare ones too.
+        except Exception as error:  # orbax raises many types, including Exception itself.
             raise UserError(
                 f"Cannot read the checkpoint {self._manager.directory / str(self.step)} "
                 f"({str(error)[:120]!r}). If it is damaged, delete it and run again."
@@ -66,8 +65,8 @@ def open_checkpoints(directory: Path, *, read_only: bool = False) -> Iterator[Ch
     if read_only and not any(directory.glob("[0-9]*")):
         raise UserError(f"There is no checkpoint in {directory}. Run again to train it anew.")
     check_format(directory)
-    # A reader must not clear away the checkpoint that a running job is still writing. orbax's
-    # own clean-up is not used: its thread outlives the manager, and races with the next one's.
+    # A reader must not delete the checkpoint that a running job is still writing. orbax's own
+    # clean-up is not used: its thread outlives the manager, and races with the next manager.
     if not read_only:
         half_written = f"*{ocp.utils.TMP_DIR_SUFFIX}*"
         by_leader(lambda: list(map(remove_tree, directory.glob(half_written))))
@@ -81,7 +80,7 @@ def open_checkpoints(directory: Path, *, read_only: bool = False) -> Iterator[Ch
 
 
 def _checksum(part: PyTree) -> list[int]:
-    """A CRC of each array, in threads, since training waits for it."""
+    """Returns a CRC of each array. It uses threads, since training waits for it."""
     with ThreadPoolExecutor() as threads:
         return list(threads.map(zlib.crc32, map(np.ascontiguousarray, jax.tree.leaves(part))))
 

@@ -1,7 +1,7 @@
-"""Compiled programs, kept between commands in JAX's persistent cache.
+"""Keeps compiled programs between commands, in JAX's persistent cache.
 
 JAX's own size limit is not used: it keeps a second file for each program, and stops caching once
-one of those is lost. JAX also never replaces a program that it can't read.
+such a file is lost. JAX also never replaces a program that it can't read.
 """
 
 import os
@@ -15,7 +15,7 @@ from typing import Any
 
 from mmjax.storage.paths import cache_folder
 
-_MOST_BYTES = 2 * 2**30
+_MAX_BYTES = 2 * 2**30
 _UNREADABLE = r"Error reading persistent compilation cache entry for '(.*?)'"
 
 
@@ -25,7 +25,7 @@ def keeping_compilations() -> Iterator[None]:
     # JAX reads these variables when it is imported.
     if "jax" not in sys.modules:
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
-    limit = int(os.environ.get("JAX_COMPILATION_CACHE_MAX_SIZE", _MOST_BYTES))
+    limit = int(os.environ.get("JAX_COMPILATION_CACHE_MAX_SIZE", _MAX_BYTES))
     if "jax" in sys.modules or "JAX_COMPILATION_CACHE_DIR" in os.environ or not limit:
         yield
         return
@@ -39,12 +39,12 @@ def keeping_compilations() -> Iterator[None]:
             trim(folder, limit)
 
 
-def trim(folder: Path, most_bytes: int) -> None:
-    """Deletes the files that were used longest ago, until the rest fit in `most_bytes`."""
+def trim(folder: Path, max_bytes: int) -> None:
+    """Deletes the least recently used files, until the rest fit in `max_bytes`."""
     # Another command may be trimming too.
     with suppress(OSError):
         files = {path: path.stat() for path in folder.iterdir()}
-        excess = sum(status.st_size for status in files.values()) - most_bytes
+        excess = sum(status.st_size for status in files.values()) - max_bytes
         for path in sorted(files, key=lambda path: max(files[path].st_atime, files[path].st_mtime)):
             if excess <= 0:
                 break
@@ -54,14 +54,14 @@ def trim(folder: Path, most_bytes: int) -> None:
 
 @contextmanager
 def _replacing_unreadable(folder: Path) -> Iterator[None]:
-    """Deletes a program that JAX warns of. JAX then compiles it, and stores it anew."""
+    """Deletes any cached program that JAX can't read, so that JAX compiles and stores it again."""
     show = warnings.showwarning
 
     def delete_or_show(message: Warning | str, *details: Any, **more: Any) -> None:
         if not (unreadable := re.match(_UNREADABLE, str(message))):
             show(message, *details, **more)
             return
-        # The warning gives only the function's name, so its other programs go too.
+        # The warning gives only the function's name, so all its programs are deleted.
         with suppress(OSError):
             for path in folder.iterdir():
                 if path.name.startswith(f"{unreadable[1]}-"):

@@ -17,7 +17,7 @@ from mmjax.storage.paths import absolute, in_bucket
 
 _CHUNK_BYTES = 64 * 2**20
 _CHUNK_PATHS = 1024
-# For the chunks' indices. A store that is no larger is read into memory whole.
+# The cache for the chunks' indices. A store of at most this size is read into memory whole.
 _CACHE_BYTES = 128 * 2**20
 _PROGRESS = "progress.json"
 
@@ -36,20 +36,15 @@ class MarginalStore:
         times, self.paths, *example = shape
         path_bytes = 4 * times * math.prod(example)
         self.chunk_paths = max(1, min(_CHUNK_PATHS, _CHUNK_BYTES // path_bytes))
-        place = str(absolute(directory) / "states")
-        spec = ts.Spec(
-            {
-                "driver": "zarr3",
-                "kvstore": f"{place}/" if in_bucket(place) else {"driver": "file", "path": place},
-                "recheck_cached_data": "open",
-            }
-        )
+        address = str(absolute(directory) / "states")
+        kvstore = f"{address}/" if in_bucket(address) else {"driver": "file", "path": address}
+        spec = ts.Spec({"driver": "zarr3", "kvstore": kvstore, "recheck_cached_data": "open"})
         spec.update(
             dtype=ts.float32,
             shape=shape,
-            # What is unwritten or lost must never pass for a sample.
+            # Unwritten or lost chunks read as NaN, so they can't be mistaken for samples.
             fill_value=np.nan,
-            # One file a chunk, within which a single state can be read.
+            # One file per chunk, within which a single state can be read.
             chunk_layout=ts.ChunkLayout(
                 write_chunk_shape=(times, self.chunk_paths, *example),
                 read_chunk_shape=(1, 1, *example),

@@ -1,4 +1,4 @@
-"""Places to keep things: local paths, and addresses in a bucket."""
+"""Storage locations: local paths, and addresses in a bucket."""
 
 import os
 import shutil
@@ -14,36 +14,36 @@ import platformdirs
 from mmjax.errors import UserError
 
 
-def as_path(place: str | Path) -> Path:
-    """An address such as gs://bucket/run gets orbax's path type, which has pathlib's methods.
+def as_path(location: str | Path) -> Path:
+    """Returns a `Path`, or for gs://bucket/run an epath, which has the same methods.
 
-    A local one doesn't, since that type neither follows links nor escapes a glob's folder.
+    A local path is never an epath, which neither follows links nor escapes a glob's folder name.
     """
-    if "://" not in str(place):
-        return Path(place).expanduser()
-    if not in_bucket(place):
-        raise UserError(f"{place} is neither a local path nor a gs:// address.")
+    if "://" not in str(location):
+        return Path(location).expanduser()
+    if not in_bucket(location):
+        raise UserError(f"{location} is neither a local path nor a gs:// address.")
     if not find_spec("gcsfs"):
         raise UserError("A bucket needs mmjax's gcs extra: pip install 'mmjax[gcs]'.")
     import fsspec.config
     from etils import epath
     from etils.epath import gpath
 
-    # A remembered listing would hide what other processes and libraries have written since.
+    # A cached listing would hide what other processes and libraries have written since.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-    # Wherever TensorFlow is installed, epath prefers its files to gcsfs's, and remembers that.
-    # They lack methods that zipfile and hashlib need, and not every build knows gs://.
+    # If TensorFlow is installed, epath prefers its file objects to gcsfs's, and caches that choice.
+    # They lack methods that zipfile and hashlib need, and some builds lack gs://.
     os.environ["EPATH_USE_TF"] = "false"
     gpath._is_tf_installed.cache_clear()
-    return cast(Path, epath.Path(place))
+    return cast(Path, epath.Path(location))
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("MMJAX_CACHE") or platformdirs.user_cache_dir("mmjax")).expanduser()
 
 
-def in_bucket(place: str | Path) -> bool:
-    return str(place).startswith("gs://")
+def in_bucket(location: str | Path) -> bool:
+    return str(location).startswith("gs://")
 
 
 def absolute(path: Path) -> Path:
@@ -60,7 +60,7 @@ def remove_tree(folder: Path) -> None:
 
 
 def upload(file: Path, address: Path, *, overwrite: bool) -> None:
-    """Copies a local file into a bucket, where it appears whole. The bucket checks `overwrite`."""
+    """Copies a local file into a bucket atomically. The bucket itself enforces `overwrite`."""
     from etils.epath.backend import fsspec_backend
 
     bucket = fsspec_backend.fs(address)
@@ -69,7 +69,7 @@ def upload(file: Path, address: Path, *, overwrite: bool) -> None:
 
 @contextmanager
 def local_file(path: Path) -> Iterator[Path]:
-    """Yields `path`, or a copy of it on this machine for libraries that know no buckets."""
+    """Yields `path`, or a local copy if it is in a bucket, for libraries that need a local file."""
     if not in_bucket(path):
         yield path
         return

@@ -49,11 +49,11 @@ def read_npz(path: Path) -> Shaped[np.ndarray, "count *shape"]:
 def write_csv(
     path: Path, batches: Batches, count: int, columns: Sequence[str] = (), overwrite: bool = True
 ) -> None:
-    """Writes one sample a line, under any `columns`. Nine digits keep a float32 exactly."""
+    """Writes one sample per line, below any `columns`. Nine digits keep a float32 exactly."""
     header = io.StringIO()
-    # Where a semicolon or a tab parts cells, an unquoted one would begin a new cell.
+    # A reader that splits on semicolons or tabs would split an unquoted name that has one.
     quoting: Any = csv.QUOTE_ALL if set(";\t|") & set("".join(columns)) else csv.QUOTE_MINIMAL
-    # An apostrophe makes a spreadsheet show what it would otherwise run.
+    # An apostrophe makes a spreadsheet show a name as text, and not run it as a formula.
     csv.writer(header, quoting=quoting).writerow(
         "'" * bool(_FORMULA.match(name)) + name for name in columns
     )
@@ -65,14 +65,14 @@ def write_csv(
 
 
 def unquoted_name(name: str) -> str:
-    """Undoes what `write_csv` did to a column's name."""
+    """Removes the apostrophe that `write_csv` puts before a name that looks like a formula."""
     return name[1:] if name.startswith("'") and _FORMULA.match(name) else name
 
 
 def write_pngs(
     folder: Path, batches: Batches, count: int, columns: Sequence[str] = (), overwrite: bool = True
 ) -> None:
-    """Fills a folder that is new or empty. Pictures are never replaced, whatever `overwrite`."""
+    """Fills a new or empty folder. Existing images are never replaced, even with `overwrite`."""
     with _sole_writer(folder):
         for index, image in enumerate(itertools.chain.from_iterable(batches)):
             with atomic_write(folder / f"{index:0{len(str(count - 1))}}.png") as file:
@@ -86,7 +86,7 @@ def _sole_writer(folder: Path) -> Iterator[None]:
     with explaining(f"Cannot fill the folder {folder}"), atomic_write(marker, overwrite=False):
         pass
     try:
-        # A rival's draft of the marker may be there for a moment.
+        # Another writer's temporary file for the marker may exist for a moment.
         if by_leader(lambda: any(_UNFINISHED not in path.name for path in folder.iterdir())):
             raise UserError(f"The folder {folder} is not empty. Give a new one.")
         yield

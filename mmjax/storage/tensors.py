@@ -1,4 +1,4 @@
-"""Named arrays in safetensors files, with a versioned record of what they are, and a checksum."""
+"""Named arrays in safetensors files, with a versioned JSON record and a checksum."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ Tensors: TypeAlias = dict[str, Any]
 
 
 def write_tensors(path: Path, tensors: Tensors, record: dict[str, Any]) -> None:
-    # In the record, since safetensors writes several entries of metadata in a random order.
+    # The checksum is in the record, since safetensors writes metadata entries in a random order.
     text = encode_record(record | {"checksum": _checksum(tensors, record)})
     with atomic_write(path) as file:
         file.write(safetensors.numpy.save(_flat(tensors), {"mmjax": text}))
@@ -37,7 +37,7 @@ def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
 
 
 def check_replaceable(path: Path, kind: str, key: str) -> None:
-    """Refuses to write over anything but a file of this `kind`, whose record has that `key`."""
+    """Refuses to overwrite anything but a file of this `kind`, which has `key` in its record."""
     if path.exists() and not (path.is_file() and _is_empty_or_has(path, key)):
         raise UserError(
             f"{path} exists and is not a saved {kind}, so it is not replaced. "
@@ -46,12 +46,11 @@ def check_replaceable(path: Path, kind: str, key: str) -> None:
 
 
 def read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
-    """Reads anyone's safetensors file."""
+    """Reads the arrays and the metadata of any safetensors file."""
     try:
         with local_file(path) as local, safe_open(local, "numpy") as file:
-            return {
-                name: file.get_tensor(name) for name in file.offset_keys()
-            }, file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            return tensors, file.metadata() or {}
     except SafetensorError as error:
         raise _damaged(path, error) from None
 
@@ -72,7 +71,7 @@ def _checksum(tensors: Tensors, record: dict[str, Any]) -> str:
 
 def _damaged(path: Path, cause: object) -> UserError:
     return UserError(
-        f"{path} is damaged ({cause}). Replace it with a whole copy. "
+        f"{path} is damaged ({cause}). Replace it with an intact copy. "
         "If it is in a workdir or the cache, you can also delete it and run again."
     )
 
@@ -87,5 +86,5 @@ def _is_empty_or_has(path: Path, key: str) -> bool:
 
 
 def _flat(tensors: Tensors) -> dict[str, np.ndarray]:
-    # safetensors writes an array's memory as it lies, whatever its strides.
+    # safetensors writes an array's raw memory and ignores its strides.
     return {name: np.asarray(a, order="C") for name, a in flatten_dict(tensors, sep="/").items()}

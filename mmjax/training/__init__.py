@@ -1,1 +1,1 @@
-"""Long work on all devices: the training loop, batching, and marginals in bulk."""
+"""Long computations on all devices: the training loop, batching, and storing marginals."""

@@ -1,4 +1,4 @@
-"""More samples than fit on the devices at once."""
+"""Processes more samples than fit on the devices, batch by batch."""
 
 from collections.abc import Callable, Iterator
 from operator import itemgetter
@@ -18,22 +18,22 @@ from mmjax.training.progress import progress_bar
 
 
 class DivergenceError(UserError):
-    """A solve left the finite numbers."""
+    """A solve reached NaN or infinite values."""
 
 
 def map_batches(
     function: Callable[..., PyTree], *arrays: PyTree, batch_size: int
 ) -> Iterator[PyTree[np.ndarray]]:
-    """Applies `function` to even batches of the arrays' rows, each split over all devices.
+    """Applies `function` to equal batches of the arrays' rows, each sharded over all devices.
 
-    Every process gets all results. A short batch is padded, so that one compiled shape serves all.
+    Every process gets all results. The last batch is padded, so that only one shape is compiled.
     """
     arrays, size = jax.tree.map(np.asarray, arrays), round_up_to_devices(batch_size)
-    count, own = len(jax.tree.leaves(arrays)[0]), size // jax.process_count()
+    count, per_process = len(jax.tree.leaves(arrays)[0]), size // jax.process_count()
     for start in range(0, count, size):
-        first = start + jax.process_index() * own
-        share = padded_rows(arrays, first, first + own)
-        result = from_all(function(*jax.device_put(share, split_over(jax.local_devices()))))
+        first = start + jax.process_index() * per_process
+        rows = padded_rows(arrays, first, first + per_process)
+        result = from_all(function(*jax.device_put(rows, split_over(jax.local_devices()))))
         yield jax.tree.map(finite, jax.tree.map(itemgetter(slice(count - start)), result))
 
 
@@ -44,6 +44,7 @@ def apply_in_batches(function: Callable[[Any], Any], x: Any, batch_size: int) ->
 
 
 def finite(values: np.ndarray) -> np.ndarray:
+    """Returns `values`, or raises `DivergenceError` if any value is NaN or infinite."""
     if not np.isfinite(values).all():
         raise DivergenceError(
             "A solve reached NaN or infinite values. Use more steps or smaller corrections, "
@@ -60,14 +61,14 @@ def even_batch_size(count: int, limit: int) -> int:
 def sample_batches(
     draw: Callable[[jax.Array], Batch], count: int, batch_size: int
 ) -> Iterator[Float[np.ndarray, "batch *shape"]]:
-    """Yields `count` samples batch by batch. `draw` takes the samples' numbers to the samples."""
+    """Yields `count` samples batch by batch. `draw` maps sample indices to samples."""
     return map_batches(draw, np.arange(count), batch_size=even_batch_size(count, batch_size))
 
 
 def draw_examples(
     draw: Callable[[jax.Array], Batch], units: Units, count: int, batch_size: int, name: str
 ) -> Iterator[Examples]:
-    """Yields those samples in the data's own units, and shows progress."""
+    """Like `sample_batches`, but in the data's own units and with a progress bar."""
     with progress_bar(name, "samples", count) as bar:
         for batch in sample_batches(draw, count, batch_size):
             bar.update(len(batch))

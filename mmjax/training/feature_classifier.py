@@ -1,4 +1,4 @@
-"""Training the feature classifier, by one recipe that never changes."""
+"""Trains the feature classifier, with a fixed train config so that scores stay comparable."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -15,7 +15,7 @@ from mmjax.data.dataset import Subset
 from mmjax.data.units import Units
 from mmjax.errors import UserError
 from mmjax.fields import Batch, Scalar
-from mmjax.nets.feature_classifier import FeatureClassifier
+from mmjax.nets.classifier import FeatureClassifier
 from mmjax.pretrained.extractors import Extractor
 from mmjax.storage.cache import cached
 from mmjax.storage.tensors import Tensors, digest
@@ -31,7 +31,7 @@ TRAIN_CONFIG = TrainConfig(
     linear_decay=True,
     ema_decay=0.99,
 )
-_LARGEST_SIDE = 64
+_MAX_SIDE = 64
 
 
 def feature_classifier(data: Subset) -> Extractor:
@@ -50,12 +50,12 @@ def predict_labels(data: Subset, images: Subset) -> Shaped[np.ndarray, " count"]
 
 
 def _trained(data: Subset) -> tuple[FeatureClassifier, Tensors, Shaped[np.ndarray, " classes"]]:
-    """Returns the network, its weights and its classes' labels. It trains once, and is cached."""
+    """Returns the network, its weights and the label of each class. The weights are cached."""
     labels, shape = data.dataset.labels, data.example_shape
     if labels is None or labels.ndim != 1 or len(np.unique(labels[data.indices])) < 2:
         raise UserError("they need images with class labels. Use dinov2 features.")
-    if max(shape[:2]) > _LARGEST_SIDE:
-        raise UserError(f"they are for images up to {_LARGEST_SIDE} a side. Use dinov2 features.")
+    if max(shape[:2]) > _MAX_SIDE:
+        raise UserError(f"they are for images of side {_MAX_SIDE} or less. Use dinov2 features.")
     names, classes = np.unique(labels[data.indices], return_inverse=True)
     net, units = FeatureClassifier(len(names)), Units.fit(data, standardise=False)
 
@@ -71,12 +71,8 @@ def _trained(data: Subset) -> tuple[FeatureClassifier, Tensors, Shaped[np.ndarra
                 bar.update()
         return jax.device_get(weights)
 
-    inputs = {
-        "images": data.digest(),
-        "classes": digest({"": classes}),
-        "recipe": asdict(TRAIN_CONFIG),
-    }
-    return net, cached("classifiers", inputs, fit), names
+    inputs = {"images": data.digest(), "classes": digest({"": classes})}
+    return net, cached("classifiers", inputs | {"recipe": asdict(TRAIN_CONFIG)}, fit), names
 
 
 def _loss(

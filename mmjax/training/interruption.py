@@ -1,4 +1,4 @@
-"""Holding back SIGTERM and Ctrl-C until long work has been saved."""
+"""Defers SIGTERM and Ctrl-C until a long computation has been saved."""
 
 import signal
 import threading
@@ -12,9 +12,9 @@ from mmjax.processes import from_all, several
 
 @contextmanager
 def holding_signals() -> Iterator[Callable[[], bool]]:
-    """Yields a test of whether any process was told to stop. On leaving, that signal takes effect.
+    """Defers stop signals, and yields a function that tells whether any process got one.
 
-    A second Ctrl-C is not held back.
+    The signal takes effect on leaving the context. A second Ctrl-C is not deferred.
     """
     received = agreed = 0
 
@@ -42,5 +42,5 @@ def holding_signals() -> Iterator[Callable[[], bool]]:
             signal.signal(number, handler)
     if pending := agreed or received:
         signal.raise_signal(pending)
-        # The program's own handler let it pass, but the work is not finished.
+        # The program's own handler didn't exit, but the work is unfinished.
         raise SystemExit(128 + pending)

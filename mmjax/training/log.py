@@ -1,7 +1,6 @@
-"""What training reports: TensorBoard events, and a history for the report's curves."""
+"""The training log: TensorBoard events, and a history for the report's curves."""
 
 from pathlib import Path
-from typing import Self
 
 import jax
 import numpy as np
@@ -19,10 +18,10 @@ def read_history(directory: Path) -> list[dict[str, float]]:
 
 
 class TrainingLog:
-    """Continues the log in `directory` after step `done`, dropping what a killed run left."""
+    """Continues the log in `directory` after step `done`, and drops any later entries."""
 
     def __init__(self, directory: Path, done: int) -> None:
-        # Imported here because it loads torch where that is installed, and sampling needs neither.
+        # Imported here because it loads torch if that is installed, and sampling needs neither.
         from tensorboardX import SummaryWriter
 
         self._directory = directory
@@ -32,10 +31,7 @@ class TrainingLog:
         )
         self._window: list[dict[str, Scalar]] = []
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self._events.close()
 
     def add(self, metrics: dict[str, Scalar]) -> None:
@@ -53,8 +49,8 @@ class TrainingLog:
         for name, mean in means.items():
             self._events.add_scalar(name, mean, step)
 
-    def save(self, step: int, picture: UInt8[np.ndarray, "height width channels"] | None) -> None:
-        if picture is not None:
-            self._events.add_image("samples", picture, step, dataformats="HWC")
+    def save(self, step: int, image: UInt8[np.ndarray, "height width channels"] | None) -> None:
+        if image is not None:
+            self._events.add_image("samples", image, step, dataformats="HWC")
         self._events.flush()
         write_record(self._directory / "history.json", {"history": self._history})

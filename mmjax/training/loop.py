@@ -1,4 +1,4 @@
-"""The one training loop: given a trainer and batches, it returns EMA weights."""
+"""The training loop: given a trainer and batches, it returns EMA weights."""
 
 import os
 from collections import deque
@@ -24,11 +24,11 @@ from mmjax.training.log import TrainingLog
 from mmjax.training.progress import progress_bar
 from mmjax.training.step import Metrics, State, Trainer
 
-# `batches(start, stop)` returns those examples of an endless stream, always the same ones.
+# `batches(start, stop)` returns examples `start` to `stop` of an endless, deterministic stream.
 Batches: TypeAlias = Callable[[int, int], tuple[PyTree, ...]]
 
 _LOG_EVERY = 50
-# Asking other processes whether to stop empties the devices' queue.
+# Asking other processes whether to stop drains the devices' queue, so it is done only so often.
 _ASK_EVERY = 8
 _LOADERS = min(max((os.cpu_count() or 1) // 2, 1), 8)
 
@@ -41,10 +41,10 @@ def train(
     name: str,
     preview: Callable[[PyTree], np.ndarray] | None = None,
 ) -> PyTree:
-    """Returns the EMA weights. It resumes from `directory`, and saves there if it is signalled.
+    """Returns the EMA weights. Training resumes from `directory`, and saves on a stop signal.
 
-    Each step depends only on the seed and its number, so a resumed run equals an unbroken one.
-    `preview(ema)` makes a picture for TensorBoard at each regular checkpoint.
+    Each step depends only on the seed and the step number, so a resumed run equals an uninterrupted
+    run. `preview(ema)` makes an image for TensorBoard at each regular checkpoint.
     """
     train_config = trainer.train_config
     with holding_signals() as stopping, open_checkpoints(directory / "checkpoints") as checkpoints:
@@ -57,7 +57,7 @@ def train(
         else:
             start = trainer.initial_state()
         with (
-            TrainingLog(directory, done) as log,
+            closing(TrainingLog(directory, done)) as log,
             progress_bar(name, "steps", train_config.train_steps, done) as bar,
             closing(take_steps(trainer, start, batches, done)) as steps,
         ):
@@ -73,8 +73,8 @@ def train(
                     log.scalars(step, means)
                     bar.set_postfix(loss=means["loss"], refresh=False)
                 if due or stop:
-                    picture = preview(on_own_devices(state.ema)) if preview and not stop else None
-                    log.save(step, picture)
+                    image = preview(on_own_devices(state.ema)) if preview and not stop else None
+                    log.save(step, image)
                     checkpoints.save(saved := step, state._asdict())
                 if stop:
                     break
@@ -84,23 +84,23 @@ def train(
 def take_steps(
     trainer: Trainer, state: State, batches: Batches, done: int = 0
 ) -> Generator[tuple[int, State, Metrics], None, None]:
-    """Yields each step after number `done`, while other threads make the next batches."""
+    """Yields each step after step `done`, while other threads load the next batches."""
     size, last = trainer.train_config.batch_size, trainer.train_config.train_steps
 
     def load(step: int) -> list[PyTree]:
-        return trainer.parts(batches((step - 1) * size, step * size))
+        return trainer.microbatches(batches((step - 1) * size, step * size))
 
     # NumPy's idle threads would spin on the cores that a step runs on.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(_LOADERS, "batches") as loaders:
-        ahead, earlier = _LOADERS + 1, None
-        coming = deque(loaders.submit(load, n) for n in range(done + 1, last + 1)[:ahead])
+        ahead, previous_loss = _LOADERS + 1, None
+        pending = deque(loaders.submit(load, n) for n in range(done + 1, last + 1)[:ahead])
         for step in range(done + 1, last + 1):
-            state, metrics = trainer.step(state, step, coming.popleft().result())
+            state, metrics = trainer.step(state, step, pending.popleft().result())
             if step + ahead <= last:
-                coming.append(loaders.submit(load, step + ahead))
-            # Only one step waits in the devices' queue, so that a signal is answered soon.
-            jax.block_until_ready(earlier)
-            earlier = metrics["loss"]
+                pending.append(loaders.submit(load, step + ahead))
+            # Queue at most one step on the devices, so that a signal is handled soon.
+            jax.block_until_ready(previous_loss)
+            previous_loss = metrics["loss"]
             yield step, state, metrics
 
 

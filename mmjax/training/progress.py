@@ -8,7 +8,7 @@ from mmjax.processes import leads
 
 
 def progress_bar(name: str, unit: str, total: int | None = None, done: int = 0) -> tqdm:
-    """Returns a bar that appears only if the work lasts."""
+    """Returns a progress bar that appears only if the work takes over a second."""
     interval = 0.2 if sys.stderr.isatty() else 10
     return tqdm(
         desc=name,

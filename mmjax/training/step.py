@@ -1,4 +1,4 @@
-"""One step of training, on any devices and in any number of parts."""
+"""One training step, on any number of devices and microbatches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,17 +16,17 @@ from mmjax.fields import Arguments, Scalar
 from mmjax.nets.precision import apply_in_bfloat16, has_bfloat16
 from mmjax.training.batching import even_batch_size
 
-# `loss(network, key, *batch)` returns named terms, whose sum is minimised. It is given one example
-# at a time, as a batch of one.
+# `loss(network, key, *batch)` returns named terms, whose sum is minimised. It gets one example at a
+# time, as a batch of size 1.
 Loss: TypeAlias = Callable[..., dict[str, Scalar]]
 Metrics: TypeAlias = dict[str, Scalar]
-# The gradient and the loss's terms, summed over the parts of a batch so far.
+# The gradient and the loss terms, summed over the microbatches so far.
 Sums: TypeAlias = tuple[PyTree, Metrics]
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """How to train. `batch_size` is global: it is split over the devices."""
+    """The optimiser's settings. `batch_size` is global: it is split over the devices."""
 
     train_steps: int
     batch_size: int
@@ -38,14 +38,13 @@ class TrainConfig:
     checkpoint_every: int = 1000
 
     def optimizer(self) -> optax.GradientTransformation:
-        def rate(step: Int[Array, ""]) -> Scalar:
-            rising = (step + 1) / max(self.warmup_steps, 1)
-            falling = (self.train_steps - step) / max(self.train_steps - self.warmup_steps, 1)
-            return self.learning_rate * jnp.minimum(
-                rising, falling if self.linear_decay else 1
-            ).clip(max=1)
+        def schedule(step: Int[Array, ""]) -> Scalar:
+            warmup = (step + 1) / max(self.warmup_steps, 1)
+            decay = (self.train_steps - step) / max(self.train_steps - self.warmup_steps, 1)
+            factor = jnp.minimum(warmup, decay if self.linear_decay else 1)
+            return self.learning_rate * factor.clip(max=1)
 
-        return optax.chain(optax.clip_by_global_norm(self.clip_norm), optax.adam(rate))
+        return optax.chain(optax.clip_by_global_norm(self.clip_norm), optax.adam(schedule))
 
 
 class State(NamedTuple):
@@ -58,8 +57,9 @@ class State(NamedTuple):
 class Trainer:
     """Trains a network that takes arguments like `example`.
 
-    An example's noise and dropout depend on the seed, the step and its place in the batch. So the
-    devices and `microbatch`, the most examples that one holds at a time, change only rounding.
+    `microbatch` is the most examples that one device holds at a time, or 0 for no limit. An
+    example's noise and dropout depend only on the seed, the step and its index in the batch. So
+    `microbatch` and the number of devices change only rounding.
     """
 
     network: nn.Module
@@ -74,33 +74,33 @@ class Trainer:
         return jax.eval_shape(self._initial_state)
 
     def initial_state(self) -> State:
-        # Run once, so optimising it would take longer than it saves.
-        quickly = {"xla_backend_optimization_level": 0}
-        everywhere = on_each(jax.devices())
-        return jax.jit(self._initial_state, out_shardings=everywhere, compiler_options=quickly)()
+        # This runs once, so optimising the program would take longer than it saves.
+        no_opt = {"xla_backend_optimization_level": 0}
+        replicated = on_each(jax.devices())
+        return jax.jit(self._initial_state, out_shardings=replicated, compiler_options=no_opt)()
 
-    def parts(self, batch: PyTree) -> list[PyTree]:
-        """Cuts a batch into equal parts, each split over the devices."""
-        size = self.part_size
+    def microbatches(self, batch: PyTree) -> list[PyTree]:
+        """Cuts a batch into equal microbatches, each sharded over the devices."""
+        size = self.microbatch_size
         starts = range(0, self.train_config.batch_size, size)
         return [spread(padded_rows(batch, start, start + size)) for start in starts]
 
     @property
-    def part_size(self) -> int:
+    def microbatch_size(self) -> int:
+        """The examples in one microbatch, over all devices."""
         size = self.train_config.batch_size
-        return round_up_to_devices(
-            even_batch_size(size, self.microbatch * jax.device_count() or size)
-        )
+        limit = self.microbatch * jax.device_count() or size
+        return round_up_to_devices(even_batch_size(size, limit))
 
-    def step(self, state: State, step: int, parts: list[PyTree]) -> tuple[State, Metrics]:
-        """Takes step number `step`, from 1. It uses up `state`."""
-        return self.update(state, step, self.gradient(state.weights, step, parts))
+    def step(self, state: State, step: int, microbatches: list[PyTree]) -> tuple[State, Metrics]:
+        """Takes step number `step`, from 1. `state` is donated, and can't be used again."""
+        return self.update(state, step, self.gradient(state.weights, step, microbatches))
 
-    def gradient(self, weights: PyTree, step: int, parts: list[PyTree]) -> Sums:
+    def gradient(self, weights: PyTree, step: int, microbatches: list[PyTree]) -> Sums:
         # A loop on the host: on a CPU, a convolution's gradient is many times slower in a scan.
-        sums = self.add_gradient(None, weights, step, 0, parts[0])
-        for number, part in enumerate(parts[1:], 1):
-            sums = self.add_gradient(sums, weights, step, number * self.part_size, part)
+        sums = self.add_gradient(None, weights, step, 0, microbatches[0])
+        for number, batch in enumerate(microbatches[1:], 1):
+            sums = self.add_gradient(sums, weights, step, number * self.microbatch_size, batch)
         return sums
 
     @partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -110,9 +110,9 @@ class Trainer:
         weights: PyTree,
         step: Int[ArrayLike, ""],
         start: Int[ArrayLike, ""],
-        part: PyTree,
+        batch: PyTree,
     ) -> Sums:
-        rows, size = start + jnp.arange(self.part_size), self.train_config.batch_size
+        rows, size = start + jnp.arange(self.microbatch_size), self.train_config.batch_size
         key = jax.random.fold_in(self._keys[1], step)
         mixed = self.mixed_precision and has_bfloat16()
         apply = partial(apply_in_bfloat16, self.network) if mixed else self.network.apply
@@ -123,7 +123,7 @@ class Trainer:
             return self.loss(network, loss_key, *jax.tree.map(lambda a: a[None], example))
 
         def objective(weights: PyTree) -> tuple[Scalar, Metrics]:
-            each = jax.vmap(partial(of_example, weights))(rows, part)
+            each = jax.vmap(partial(of_example, weights))(rows, batch)
             terms = {name: jnp.sum(term, where=rows < size) / size for name, term in each.items()}
             return optax.tree.sum(terms), terms
 

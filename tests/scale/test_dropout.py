@@ -42,7 +42,7 @@ def one_step(trainer, batch):
     after, metrics = trainer.step(
         jax.device_put(jax.tree.map(np.copy, state), on_each(jax.devices())),
         1,
-        trainer.parts(batch),
+        trainer.microbatches(batch),
     )
     moved = jax.tree.leaves(
         jax.tree.map(lambda a, b: np.any(a != np.asarray(b)), state.weights, after.weights)
@@ -69,7 +69,7 @@ def test_two_devices_drop_what_one_does():
 
 def cifar_step(name):
     # The convolutions that accelerators run. A CPU's own forms take far longer to compile.
-    convolution.LEAST_CHANNELS = np.inf
+    convolution.MIN_CHANNELS = np.inf
     config = mmjax.load_config("cifar_classifier" if name == "classifier" else "cifar_score")
     section = config[name]
     section.batch_size = 2

@@ -32,7 +32,7 @@ def whole(weights):
 
 
 def gradient(trainer, weights):
-    return trainer.gradient(weights, 1, trainer.parts(BATCH))
+    return trainer.gradient(weights, 1, trainer.microbatches(BATCH))
 
 
 def error(found, expected):
@@ -41,7 +41,7 @@ def error(found, expected):
 
 def test_parts_and_rematerialisation_give_the_gradient_of_the_whole_batch(weights, whole):
     trainer = replace(TRAINER, network=replace(NET, remat=True), microbatch=3)
-    assert len(trainer.parts(BATCH)) == -(-7 // (3 * jax.device_count()))
+    assert len(trainer.microbatches(BATCH)) == -(-7 // (3 * jax.device_count()))
     found, terms = gradient(trainer, weights)
     assert error(found, whole[0]) < 1e-5
     assert error(terms, whole[1]) < 1e-5
