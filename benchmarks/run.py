@@ -1,8 +1,8 @@
-"""Times each feature beside its peer, on whatever device JAX has. Run it on quiet cores:
+"""Times each feature beside a baseline, on JAX's default device. Run it on idle cores:
 
     python benchmarks/run.py [CASE ...]
 
-It needs the peers: see docs/benchmarks.md. Each case runs in a process of its own.
+It needs the baselines' libraries: see docs/benchmarks.md. Each case runs in a process of its own.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from unittest.mock import MagicMock
 from tabulate import tabulate
 
 CASES = sorted(path.stem for path in Path(__file__).with_name("cases").glob("*.py"))
-HEADERS = ["Work", "mmjax", "Against", "Its time", "Ratio", "Target", "Peak GB"]
+HEADERS = ["Work", "mmjax", "Baseline", "Baseline's time", "Speed-up", "Peak GB"]
 
 
 def measure(case: str) -> list[list[str]]:

@@ -22,7 +22,7 @@ from mmjax.sampling.cost import count_flops
 from mmjax.training.step import Trainer
 
 SHAPES = {"cifar10": (32, 32, 3), "tfds:imagenet_resized/64x64": (64, 64, 3)}
-# What one accelerator is taken to sustain.
+# The throughput that one accelerator is assumed to sustain.
 TERAFLOPS = 100
 
 
@@ -31,34 +31,31 @@ def placed(tree: object, sharding: jax.sharding.Sharding) -> object:
 
 
 def estimate(trainer: Trainer, example: tuple[np.ndarray, ...]) -> list[float]:
-    """Returns the weights in millions, a device's examples at once, its GB, and the hours."""
+    """Returns millions of weights, the examples and the GB per device, and the training hours."""
     state = placed(trainer.abstract_state(), on_each(jax.devices()))
-    part = tuple(np.broadcast_to(array, (trainer.part_size, *array.shape)) for array in example)
-    arguments = state.weights, 1, 0, placed(part, split_over(jax.devices()))
+    batch = tuple(
+        np.broadcast_to(array, (trainer.microbatch_size, *array.shape)) for array in example
+    )
+    arguments = state.weights, 1, 0, placed(batch, split_over(jax.devices()))
     sums = jax.eval_shape(partial(trainer.add_gradient, None), *arguments)
     sums = placed(sums, on_each(jax.devices()))
-    descent = Trainer.update.lower(trainer, state, 1, sums).compile().memory_analysis()
-    # An accelerator orders its work to save memory, and a CPU does so only when asked.
-    frugal = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    update = Trainer.update.lower(trainer, state, 1, sums).compile().memory_analysis()
+    # An accelerator schedules its work to save memory, and a CPU does so only when asked.
+    save_memory = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
     lowered = Trainer.add_gradient.lower(trainer, sums, *arguments)
-    gradient = lowered.compile(frugal).memory_analysis()
-    memory = descent.argument_size_in_bytes + gradient.temp_size_in_bytes
+    gradient = lowered.compile(save_memory).memory_analysis()
+    memory = update.argument_size_in_bytes + gradient.temp_size_in_bytes
 
-    def arithmetic(t: jax.Array, x: jax.Array) -> jax.Array:
+    def forward(t: jax.Array, x: jax.Array) -> jax.Array:
         weights = jax.tree.map(lambda a: jax.numpy.zeros(a.shape), state.weights)
         return replace(trainer.network, remat=False).apply(weights, t, x)
 
-    # A gradient takes twice the arithmetic of the network, and rematerialisation once more.
-    each = (3 + trainer.network.remat) * count_flops(arithmetic, example[-1].shape)
-    hours = (
-        each
-        * trainer.train_config.batch_size
-        * trainer.train_config.train_steps
-        / TERAFLOPS
-        / 3.6e15
-    )
+    # A gradient takes twice the FLOPs of the forward pass, and rematerialisation one more pass.
+    flops = (3 + trainer.network.remat) * count_flops(forward, example[-1].shape)
+    examples = trainer.train_config.batch_size * trainer.train_config.train_steps
+    hours = flops * examples / (TERAFLOPS * 1e12) / 3600
     weights = sum(leaf.size for leaf in jax.tree.leaves(state.weights))
-    return [weights / 1e6, trainer.part_size // jax.device_count(), memory / 1e9, hours]
+    return [weights / 1e6, trainer.microbatch_size // jax.device_count(), memory / 1e9, hours]
 
 
 def main() -> None:
@@ -68,8 +65,8 @@ def main() -> None:
     parser.add_argument("--remat", action=argparse.BooleanOptionalAction)
     flags, table = parser.parse_args(), []
     jax.config.update("jax_num_cpu_devices", 8)
-    # The CPU's short cut keeps larger activations than an accelerator's convolution does.
-    convolution.LEAST_CHANNELS = np.inf
+    # Winograd's method on a CPU keeps larger activations than an accelerator's convolution does.
+    convolution.MIN_CHANNELS = np.inf
     for name in flags.configs:
         config = mmjax.load_config(name)
         image = np.zeros(SHAPES[config.data.source], np.float32)
@@ -83,7 +80,7 @@ def main() -> None:
             section.net.remat = section.net.remat if flags.remat is None else flags.remat
             trainer = build_trainer(section, build_network(section.net), image.shape, loss, seed=0)
             table.append([name, network, *estimate(trainer, example)])
-    headers = ["Config", "Network", "Weights (M)", "At once", "GB a device", "Training hours"]
+    headers = ["Config", "Network", "Weights (M)", "Microbatch", "GB per device", "Training hours"]
     print(tabulate(table, headers, "github", floatfmt=".1f"))
 
 

@@ -1,4 +1,4 @@
-"""The same work for both sides: OT-CFM training and solves, as each library's examples do them."""
+"""OT-CFM training and ODE solves in mmjax and in torchcfm, as each library's examples do them."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ def to_torch(x: np.ndarray) -> torch.Tensor:
 
 
 def take(steps: Iterator[object], number: int) -> Callable[[], object]:
-    """Returns the work of that many further steps."""
+    """Returns a function that takes the next `number` steps."""
 
     def work() -> object:
         *_, last = islice(steps, number)
@@ -49,7 +49,7 @@ def our_training(net: object, data: np.ndarray, batch: int, **options: object) -
 def their_training(
     model: torch.nn.Module, data: np.ndarray, batch: int, *, clip_and_average: bool
 ) -> Iterator[torch.Tensor]:
-    """Its CIFAR-10 script clips gradients and averages weights. Its MLP examples do neither."""
+    """Yields torchcfm's steps. Only its CIFAR-10 script clips gradients and averages weights."""
     matcher, examples = ExactOptimalTransportConditionalFlowMatcher(0.0), to_torch(data)
     optimiser, weights = torch.optim.Adam(model.parameters(), 1e-3), model.state_dict()
     average = copy.deepcopy(weights)
@@ -71,7 +71,7 @@ def their_training(
 def their_solve(
     model: torch.nn.Module, x: torch.Tensor, solver: str, steps: int, backwards: bool = False
 ) -> np.ndarray:
-    """Returns the state at each time. torchcfm's FID script solves with torchdiffeq so."""
+    """Returns the final state, or backwards every state. It uses torchdiffeq, as torchcfm does."""
     times = torch.linspace(int(backwards), int(not backwards), steps + 1, device=DEVICE)
     path = torchdiffeq.odeint(model.eval(), x, times, method=solver, rtol=1e-5, atol=1e-5)
     return (path if backwards else path[-1:]).cpu().numpy()

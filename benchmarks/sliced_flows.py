@@ -1,4 +1,4 @@
-"""Sliced-Wasserstein flows beside a textbook JAX step. Run each part on quiet cores:
+"""Sliced-Wasserstein flows beside a textbook JAX step. Run each part on idle cores:
 
 python benchmarks/sliced_flows.py speed [--data=fashion_mnist]
 python benchmarks/sliced_flows.py memory
@@ -29,7 +29,7 @@ def textbook_step(x: jax.Array, data: jax.Array, directions: jax.Array) -> jax.A
 
 
 def timed(work: Callable[[], jax.Array], repeats: int) -> tuple[float, jax.Array]:
-    """Returns the least time, and the result."""
+    """Returns the best time, and the result."""
     seconds = []
     for _ in range(repeats):
         started = time.perf_counter()
@@ -59,8 +59,8 @@ def speed(images: np.ndarray) -> None:
 
     started = time.perf_counter()
     flow = swf.fit(images, key=jax.random.key(0), particles=len(images))
-    ours, count = time.perf_counter() - started, sum(leg.stage.directions for leg in flow.legs)
-    # The textbook step costs the same at every stage. Its directions are taken to be free.
+    ours, count = time.perf_counter() - started, sum(each.stage.directions for each in flow.legs)
+    # The textbook step costs the same at every stage. Drawing its directions is not timed.
     textbook *= count / DIRECTIONS
     print(f"A pyramid of {count:,} directions, with drawing and compiling: {ours:.0f} s")
     print(f"against {textbook:.0f} s for as many in textbook steps, {textbook / ours:.0f}x.")

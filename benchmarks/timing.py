@@ -1,4 +1,4 @@
-"""Times and peak memory, side by side."""
+"""Timings and peak memory of mmjax beside a baseline."""
 
 import re
 import time
@@ -18,27 +18,23 @@ class Timing(NamedTuple):
 
 
 class Row(NamedTuple):
-    """`target` is the least ratio of the peer's time to ours, or with no peer the most seconds."""
+    """One row of the table: mmjax's timing of some work, and any baseline's."""
 
     work: str
     ours: Timing
-    against: str = ""
+    baseline: str = ""
     theirs: Timing | None = None
-    target: float | None = None
 
     def cells(self) -> list[str]:
-        ours, theirs, target = self.ours, self.theirs, ""
-        ratio = theirs and theirs.seconds / ours.seconds
-        if self.target:
-            met = ratio >= self.target if ratio else ours.seconds < self.target
-            target = f"{self.target:.2g}{'' if ratio else ' s'}{'' if met else ', **missed**'}"
-        peer = [_duration(theirs.seconds), f"{ratio:.2f}"] if theirs else ["", ""]
+        ours, theirs = self.ours, self.theirs
+        ratio = theirs and f"{theirs.seconds / ours.seconds:.2f}"
+        compared = [_duration(theirs.seconds), ratio] if theirs else ["", ""]
         peaks = ", ".join(f"{side.gigabytes:.1f}" for side in (ours, theirs) if side)
-        return [self.work, _duration(ours.seconds), self.against, *peer, target, peaks]
+        return [self.work, _duration(ours.seconds), self.baseline, *compared, peaks]
 
 
 def timed(*works: Callable[[], object], repeats: int = 3, warm: bool = True) -> list[Timing]:
-    """Returns each one's least time. They take turns, so that a slow spell hits all alike."""
+    """Returns each function's best time. The calls alternate, so that load affects all alike."""
     for work in works if warm else ():
         _once(work)
     rounds = [[_once(work) for work in works] for _ in range(repeats)]

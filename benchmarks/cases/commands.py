@@ -27,14 +27,14 @@ def command(*arguments: str, status: int = 0, repeats: int = 1) -> Timing:
 
 def rows(scratch: Path) -> Iterator[Row]:
     workdir, out = f"--workdir={scratch / 'run'}", scratch / "samples.npz"
-    yield Row("`--help`", command("--help", repeats=3), target=1)
-    yield Row("A mistyped key", command("--config=digits", "--config.sed=1", status=1), target=1)
+    yield Row("`--help`", command("--help", repeats=3))
+    yield Row("A mistyped key", command("--config=digits", "--config.sed=1", status=1))
     yield Row("`--config=digits`", command("--config=digits", workdir))
-    yield Row("That again, which only writes the report", command(workdir))
+    yield Row("The finished run again, which only writes the report", command(workdir))
     shutil.rmtree(next(scratch.glob("run/stages/tuning-*")))
-    yield Row("That with its tuning redone", command(workdir))
+    yield Row("The finished run with its tuning redone", command(workdir))
     generate = "generate", workdir, f"--out={out}", "--overwrite"
-    yield Row("Its first sample, cache cold", command(*generate, "--count=1"))
-    yield Row("Its first sample, cache warm", command(*generate, "--count=1", repeats=2), target=5)
-    yield Row("200,000 of its samples", command(*generate, "--count=200000"))
-    yield Row("`compare` on those", command("compare", str(out), "digits"))
+    yield Row("`generate`, one sample, cold cache", command(*generate, "--count=1"))
+    yield Row("`generate`, one sample, warm cache", command(*generate, "--count=1", repeats=2))
+    yield Row("`generate`, 200,000 samples", command(*generate, "--count=200000"))
+    yield Row("`compare`, 200,000 samples", command("compare", str(out), "digits"))

@@ -26,7 +26,7 @@ def rows(scratch: Path) -> Iterator[Row]:
     ):
         model = peer.FeatureExtractorInceptionV3("inception", ["2048"]).to(DEVICE)
     for name, tensor in model.state_dict().items():
-        # Its own first weights let the activations sink to denormal numbers, which are slow.
+        # Its default initialisation lets activations shrink to denormal numbers, which are slow.
         if name.endswith("conv.weight"):
             torch.nn.init.kaiming_normal_(tensor)
     torch.save(model.state_dict(), scratch / "random.pth")
@@ -41,7 +41,7 @@ def rows(scratch: Path) -> Iterator[Row]:
         repeats=2,
     )
     ours, theirs = (timing.per(len(images)) for timing in found)
-    yield Row("Inception features, an image", ours, "torch-fidelity", theirs, 1)
+    yield Row("Inception features, per image", ours, "torch-fidelity", theirs)
 
     for count in (1_000, 10_000):
         sets = random.standard_normal((2, count, 2_048), np.float32)
@@ -54,7 +54,7 @@ def rows(scratch: Path) -> Iterator[Row]:
             return metric_fid.fid_statistics_to_metric(*statistics, verbose=False)
 
         ours, theirs = timed(our_fid, their_fid, repeats=1, warm=False)
-        yield Row(f"FID of {count:,} features a side", ours, "torch-fidelity", theirs, 1)
+        yield Row(f"FID of {count:,} features per set", ours, "torch-fidelity", theirs)
 
     few = sets[:, :3_000]
     ours, theirs = timed(
@@ -62,4 +62,4 @@ def rows(scratch: Path) -> Iterator[Row]:
         lambda: metric_prc.prc_features_to_metric(*torch.from_numpy(few), verbose=False),
         repeats=1,
     )
-    yield Row("Precision and recall of 3,000 a side", ours, "torch-fidelity", theirs)
+    yield Row("Precision and recall of 3,000 per set", ours, "torch-fidelity", theirs)

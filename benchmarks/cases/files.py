@@ -20,12 +20,12 @@ def rows(scratch: Path) -> Iterator[Row]:
     for number, side, suffix in [(5_000, 32, "png"), (100, 1_500, "jpg")]:
         (folder := scratch / suffix / "class").mkdir(parents=True)
         for n in range(number):
-            picture = Image.fromarray(random.integers(0, 256, (32, 32, 3), np.uint8))
-            picture.resize((side, side)).save(folder / f"{n}.{suffix}")
+            image = Image.fromarray(random.integers(0, 256, (32, 32, 3), np.uint8))
+            image.resize((side, side)).save(folder / f"{n}.{suffix}")
 
         def resized(path: Path) -> np.ndarray:
-            picture = Image.open(path).convert("RGB")
-            return np.asarray(ImageOps.fit(picture, (32, 32), Image.Resampling.LANCZOS))
+            image = Image.open(path).convert("RGB")
+            return np.asarray(ImageOps.fit(image, (32, 32), Image.Resampling.LANCZOS))
 
         ours, theirs = timed(
             lambda root=folder.parent: mmjax.load_data(root, image_size=32),

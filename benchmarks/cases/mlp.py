@@ -40,7 +40,7 @@ def rows(scratch: Path) -> Iterator[Row]:
         theirs = their_training(model, data, batch, clip_and_average=False)
         found = timed(take(our_training(Ours(), data, batch), steps), take(theirs, steps))
         ours, theirs = (timing.per(steps) for timing in found)
-        yield Row(f"Small MLP, an OT-CFM step of {batch}", ours, "torchcfm", theirs, 3)
+        yield Row(f"Small MLP, an OT-CFM step of {batch}", ours, "torchcfm", theirs)
 
     for shape in [(128, 32, 32, 3), (1_024, 2)]:
         x0, x1 = random.standard_normal((2, *shape), np.float32)
@@ -61,7 +61,7 @@ def rows(scratch: Path) -> Iterator[Row]:
             partial(mmjax.sample, velocity, x, steps=steps, solver=solver),
             partial(their_solve, model, to_torch(x), solver.removesuffix("_38"), steps),
         )
-        yield Row(f"Small MLP, {count:,} samples, {solver} x {steps}", ours, "torchcfm", theirs, 3)
+        yield Row(f"Small MLP, {count:,} samples, {solver} x {steps}", ours, "torchcfm", theirs)
 
     x = data[:4_096]
     ours, theirs = timed(

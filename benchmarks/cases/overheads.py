@@ -26,8 +26,7 @@ from mmjax.training.loop import Batches, train
 from mmjax.training.marginals import MarginalBatches, Marginals
 from mmjax.training.step import TrainConfig, Trainer
 
-WITHIN_5_PERCENT = 1 / 1.05
-# The network, an example's shape, the batches of sampling and of training, and the steps timed.
+# The network, an example's shape, the batch sizes for sampling and training, and the steps timed.
 SIZES = {
     "MLP": (MLP(), (8, 8, 1), 2_000, 128, 400),
     "UNet": (UNet(64, 1, (1, 2), (), 32, 4, 0.0, 2), (24, 24, 3), 32, 8, 12),
@@ -55,7 +54,7 @@ def sampler_row(name: str, net: MLP | UNet, x: np.ndarray) -> Row:
         repeats=5,
     )
     work = f"{name}, midpoint x 4 + score + classifier"
-    return Row(work, ours, "Its calls, each alone", alone, WITHIN_5_PERCENT)
+    return Row(work, ours, "Its network calls alone", alone)
 
 
 def training_rows(
@@ -81,28 +80,28 @@ def training_rows(
         bare = bare_step(trainer, batches)
         work = f"{name}, a step of the {kind}'s training loop"
         in_loop = step_in_loop(trainer, batches, folder / kind)
-        yield Row(work, in_loop, "The bare step", bare, WITHIN_5_PERCENT)
-        rates[kind] = bare, arithmetic(trainer, batches)
-    (flow, its_work), (classifier, work) = rates["flow"], rates["classifier"]
-    expected, against = flow.per(its_work / work), "Its arithmetic at the flow step's rate"
-    yield Row(f"{name}, the classifier's bare step", classifier, against, expected, 1 / 1.5)
+        yield Row(work, in_loop, "The bare step", bare)
+        rates[kind] = bare, gradient_flops(trainer, batches)
+    (flow, flow_flops), (classifier, work) = rates["flow"], rates["classifier"]
+    expected, baseline = flow.per(flow_flops / work), "Its FLOPs at the flow step's rate"
+    yield Row(f"{name}, the classifier's bare step", classifier, baseline, expected)
 
 
 def bare_step(trainer: Trainer, batches: Batches) -> Timing:
     state, steps = trainer.initial_state(), trainer.train_config.train_steps // 3
-    parts = trainer.parts(batches(0, trainer.train_config.batch_size))
+    microbatches = trainer.microbatches(batches(0, trainer.train_config.batch_size))
 
     def work() -> object:
         nonlocal state
         for step in range(1, steps + 1):
-            state, _ = trainer.step(state, step, parts)
+            state, _ = trainer.step(state, step, microbatches)
         return state
 
     return timed(work, repeats=2)[0].per(steps)
 
 
 def step_in_loop(trainer: Trainer, batches: Batches, folder: Path) -> Timing:
-    """The best of the two last thirds, which have neither the start nor the checkpoint."""
+    """Times a step in the faster of the last two thirds, without compiling or checkpointing."""
     taken, third, step = [], trainer.train_config.train_steps // 3, Trainer.step
 
     def noting(*arguments: object) -> object:
@@ -114,13 +113,13 @@ def step_in_loop(trainer: Trainer, batches: Batches, folder: Path) -> Timing:
     return Timing(min(-np.diff(taken[::-third][:3])), peak_gigabytes()).per(third)
 
 
-def arithmetic(trainer: Trainer, batches: Batches) -> int:
-    """Of one example's gradient."""
+def gradient_flops(trainer: Trainer, batches: Batches) -> int:
+    """Returns the FLOPs of one example's gradient."""
     weights, batch = trainer.abstract_state().weights, batches(0, 1)
 
-    def gradient(t: jax.Array, x: jax.Array, part: tuple) -> object:
+    def gradient(t: jax.Array, x: jax.Array, microbatch: tuple) -> object:
         sized = replace(trainer, train_config=replace(trainer.train_config, batch_size=len(x)))
         zeros = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), weights)
-        return sized.add_gradient(None, zeros, 1, 0, part)
+        return sized.add_gradient(None, zeros, 1, 0, microbatch)
 
     return count_flops(gradient, (), batch)

@@ -65,4 +65,4 @@ def rows(scratch: Path) -> Iterator[Row]:
     ours, *others = timed(partial(sampler.from_noise, fresh), *peers.values(), repeats=1)
     work = f"Digits UNet, {COUNT:,} samples of test FD {fd(sampler.from_noise(fresh), test):.3g}"
     for (name, solve), timing in zip(peers.items(), others, strict=True):
-        yield Row(work, ours, f"torchcfm, {name}, FD {fd(solve(), test):.3g}", timing, 3)
+        yield Row(work, ours, f"torchcfm, {name}, FD {fd(solve(), test):.3g}", timing)

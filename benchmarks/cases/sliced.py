@@ -20,14 +20,14 @@ def rows(scratch: Path) -> Iterator[Row]:
     x, directions = problem(PARTICLES, 1_000, data.shape[1])
     steps = (partial(step, x, data, directions) for step in (swf.step, textbook_step))
     ours, textbook = timed(*steps, repeats=1)
-    yield Row("A sliced step of 1,000 given directions", ours, "The textbook's", textbook)
+    yield Row("A sliced step of 1,000 given directions", ours, "A textbook step", textbook)
 
     flows = []
     fit = partial(swf.fit, images, key=jax.random.key(0), particles=PARTICLES)
     (ours,) = timed(lambda: flows.append(fit()), repeats=1, warm=False)
-    count = sum(leg.stage.directions for leg in flows[0].legs)
+    count = sum(each.stage.directions for each in flows[0].legs)
     as_many = textbook.per(len(directions) / count)
-    yield Row(f"A pyramid of {count:,}, with compiling", ours, "As many such steps", as_many, 20)
+    yield Row(f"A fit of {count:,} directions, with compiling", ours, "Textbook steps", as_many)
 
     if jax.default_backend() != "cpu":
         x, directions = problem(250_000, 10_000, data.shape[1])

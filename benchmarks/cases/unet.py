@@ -17,7 +17,7 @@ import mmjax
 from mmjax.nets.unet import UNet
 from mmjax.sampling.cost import count_flops
 
-BATCH, STEPS, TARGET = (128, 10, 2) if ON_GPU else (16, 1, 1.3)
+BATCH, STEPS = (128, 10) if ON_GPU else (16, 1)
 NAME = "CIFAR-10 UNet" + " in mixed precision" * ON_GPU
 
 
@@ -36,8 +36,8 @@ def rows(scratch: Path) -> Iterator[Row]:
     shipped = UNetModelWrapper((3, 32, 32), 128, 2, **options).to(DEVICE)
     torch.save({"ema_model": shipped.state_dict()}, scratch / "flow.pt")
     last = copy.deepcopy(shipped).to(memory_format=torch.channels_last)
-    peers = {"torchcfm as shipped": shipped, "It, channels last": last}
-    tuned = "It, in bfloat16" + ", compiled" * ON_GPU
+    peers = {"torchcfm as shipped": shipped, "torchcfm, channels last": last}
+    tuned = "torchcfm, in bfloat16" + ", compiled" * ON_GPU
     x = np.random.default_rng(0).standard_normal((BATCH, 32, 32, 3), np.float32)
 
     velocity = mmjax.load_flow(scratch / "flow.pt", head_channels=64, mixed_precision=True)
@@ -45,17 +45,17 @@ def rows(scratch: Path) -> Iterator[Row]:
     yield Row("CIFAR-10 UNet, first call with compiling", *timed(sample, repeats=1, warm=False))
     solves = (partial(their_solve, m, to_torch(x), "euler", STEPS) for m in peers.values())
     ours, *theirs = (timing.per(BATCH * STEPS) for timing in timed(sample, *solves))
-    for name, timing, target in zip(peers, theirs, (TARGET, None), strict=True):
-        yield Row(f"{NAME}, an image in a batch of {BATCH}", ours, name, timing, target)
+    for name, timing in zip(peers, theirs, strict=True):
+        yield Row(f"{NAME}, an image in a batch of {BATCH}", ours, name, timing)
     # A CPU without bfloat16 would take minutes for the whole batch.
     few = to_torch(x if ON_GPU else x[:2])
     (timing,) = timed(partial(their_solve, InBfloat16(last), few, "euler", STEPS), repeats=1)
-    yield Row("The same", ours, tuned, timing.per(len(few) * STEPS), 1 if ON_GPU else None)
+    yield Row("The same", ours, tuned, timing.per(len(few) * STEPS))
 
     square = jnp.ones((8192 if ON_GPU else 2048,) * 2, jnp.bfloat16 if ON_GPU else jnp.float32)
     (peak,) = timed(lambda: jax.jit(jnp.matmul)(square, square))
     limit = peak.per(2 * len(square) ** 3 / count_flops(velocity, x.shape[1:]))
-    yield Row("The same", ours, "Its direct arithmetic at a matrix product's rate", limit)
+    yield Row("The same", ours, "The direct convolutions' FLOPs at a matmul's rate", limit)
 
     if not ON_GPU:
         one = partial(mmjax.sample, velocity, x[:1], steps=1, solver="euler")
@@ -66,5 +66,5 @@ def rows(scratch: Path) -> Iterator[Row]:
     loops = [our_training(UNet(), x, BATCH, mixed_precision=True)]
     loops += [their_training(model, x, BATCH, clip_and_average=True) for model in peers.values()]
     ours, *theirs = (each.per(STEPS) for each in timed(*(take(s, STEPS) for s in loops), repeats=2))
-    for name, timing, target in zip(peers, theirs, (TARGET, None, 1), strict=False):
-        yield Row(f"{NAME}, a training step of {BATCH}", ours, name, timing, target)
+    for name, timing in zip(peers, theirs, strict=True):
+        yield Row(f"{NAME}, a training step of {BATCH}", ours, name, timing)
