@@ -39,6 +39,7 @@ PREAMBLE = """\
 # API reference
 
 <!-- Generated from the docstrings by `python docs/make_api.py`. Edit those, not this page. -->
+<!-- fmt:off -->
 
 Array shapes are in brackets: [batch, \\*shape] is a batch of examples of any shape. Time runs from
 noise at t = 0 to data at t = 1. The examples assume these imports and names:
@@ -144,8 +145,9 @@ def _entry(level: str, name: str, documented: griffe.Object) -> Iterator[str]:
     # A class whose docstring lists no arguments or attributes is not one that users construct.
     constructed = documented.is_class and {"parameters", "attributes"} & dict(parts).keys()
     if documented.is_function or (constructed and "Protocol" not in map(str, documented.bases)):
-        signature = f"{name}({', '.join(_parameters(documented))})"
-        yield _code(textwrap.fill(signature, 100, subsequent_indent="    "))
+        parameters = ", ".join(_parameters(documented))
+        if documented.is_function or parameters:
+            yield _code(textwrap.fill(f"{name}({parameters})", 100, subsequent_indent="    "))
     for kind, content in parts:
         if kind == "text":
             yield _escaped(content)

@@ -59,7 +59,7 @@ def test_rematerialisation_keeps_far_fewer_activations(weights):
 def test_mixed_precision_is_used_only_where_the_hardware_has_it(weights, whole, monkeypatch):
     flow, (x, _) = NetworkFlow("", NET, weights, (6, 6, 1)), BATCH
     for has in (False, True):
-        for module in ("fitting.update", "pretrained.imported"):
+        for module in ("training.step", "pretrained.network"):
             monkeypatch.setattr(f"mmjax.{module}.has_bfloat16", lambda has=has: has)
         program = jax.make_jaxpr(flow.velocity(mixed_precision=True))(0.5, x)
         products = [e for e in program.eqns if e.primitive.name == "conv_general_dilated"]
