@@ -25,13 +25,13 @@ from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.experiment.features import load_features
-from mmjax.experiment.reference import ReferenceSet
+from mmjax.experiment.metrics import ReferenceSet
 from mmjax.experiment.report.pictures import mosaic
 from mmjax.experiment.workdir import finished_results, stored_config
 from mmjax.search.baselines import most_steps
 from mmjax.solvers import FIXED_STEP, solver_names
 from mmjax.solvers.grids import fit_grid
-from mmjax.storage.samples import to_picture
+from mmjax.storage.samples import to_image
 from mmjax.training.batching import sample_batches
 
 SAMPLES, SCREENED, BATCH = 5_000, 1_000, 125
@@ -173,7 +173,7 @@ def main() -> None:
     if flags.picture:
         shown = [sets[0][:24] for sets in (samples[next(iter(samples))], samples["improve"])]
         images = bench.units.decode(np.concatenate(shown))
-        to_picture(mosaic(images, 24).repeat(2, 0).repeat(2, 1)).save(flags.picture)
+        to_image(mosaic(images, 24).repeat(2, 0).repeat(2, 1)).save(flags.picture)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from tabulate import tabulate
 import mmjax
 from mmjax.correctors.score import score_loss
 from mmjax.devices import on_each, split_over
-from mmjax.experiment.networks import build_trainer, flow_loss
+from mmjax.experiment.flow import build_trainer, flow_loss
 from mmjax.nets import build_network, convolution
 from mmjax.sampling.cost import count_flops
 from mmjax.training.step import Trainer

@@ -11,7 +11,7 @@ import torchdiffeq
 from torchcfm import ExactOptimalTransportConditionalFlowMatcher
 
 import mmjax
-from mmjax.experiment.networks import flow_loss
+from mmjax.experiment.flow import flow_loss
 from mmjax.fields import field_arguments
 from mmjax.training.loop import take_steps
 from mmjax.training.step import TrainConfig, Trainer

@@ -59,7 +59,7 @@ def speed(images: np.ndarray) -> None:
 
     started = time.perf_counter()
     flow = swf.fit(images, key=jax.random.key(0), particles=len(images))
-    ours, count = time.perf_counter() - started, sum(each.stage.directions for each in flow.legs)
+    ours, count = time.perf_counter() - started, sum(each.stage.directions for each in flow.stages)
     # The textbook step costs the same at every stage. Drawing its directions is not timed.
     textbook *= count / DIRECTIONS
     print(f"A pyramid of {count:,} directions, with drawing and compiling: {ours:.0f} s")

@@ -9,8 +9,8 @@ from .errors import UserError as UserError
 from .evaluation.evaluator import Scores as Scores
 from .experiment.comparison import compare as compare
 from .experiment.config.defaults import default_config as default_config
+from .experiment.config.defaults import swf_config as swf_config
 from .experiment.config.loading import load_config as load_config
-from .experiment.config.swf import swf_config as swf_config
 from .experiment.generation import generate as generate
 from .experiment.inversion import invert_data as invert_data
 from .experiment.pipeline import run as run
@@ -22,10 +22,10 @@ from .flows.adapters import reverse_time as reverse_time
 from .flows.couplings import couple as couple
 from .flows.flow import Flow as Flow
 from .flows.likelihood import log_likelihood as log_likelihood
-from .flows.loss import flow_matching_loss as flow_matching_loss
 from .flows.marginals import backward_marginals as backward_marginals
 from .flows.marginals import forward_marginals as forward_marginals
 from .flows.marginals import invert as invert
+from .flows.paths import flow_matching_loss as flow_matching_loss
 from .flows.paths import interpolate as interpolate
 from .pretrained.families import MODEL_FAMILIES as MODEL_FAMILIES
 from .sampling.bounds import additive_bound as additive_bound
@@ -35,9 +35,9 @@ from .sampling.sampler import Sampler as Sampler
 from .sampling.sampler import sample as sample
 from .sampling.schedule import Correction as Correction
 from .sampling.schedule import Schedule as Schedule
-from .search.findings import Findings as Findings
 from .search.fitting import fit_corrector as fit_corrector
 from .search.improve import improve as improve
 from .search.result import ImprovedSampler as ImprovedSampler
+from .search.search import Findings as Findings
 from .solvers import SOLVERS as SOLVERS
 from .solvers.interface import Solver as Solver

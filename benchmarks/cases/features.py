@@ -14,7 +14,7 @@ from torch_fidelity import metric_fid, metric_prc
 from mmjax.data.dataset import Dataset, Subset
 from mmjax.data.units import Units
 from mmjax.experiment.features import load_features
-from mmjax.metrics.frechet import fit_gaussian, frechet_distance
+from mmjax.metrics.distances import fit_gaussian, frechet_distance
 from mmjax.metrics.neighbours import precision_and_recall
 
 

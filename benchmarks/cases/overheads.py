@@ -15,7 +15,7 @@ from timing import Row, Timing, peak_gigabytes, timed
 import mmjax
 from mmjax.correctors.classifier import classifier_displacement, classifier_loss
 from mmjax.correctors.score import score_displacement, score_loss
-from mmjax.experiment.networks import flow_loss
+from mmjax.experiment.flow import flow_loss
 from mmjax.fields import field_arguments
 from mmjax.nets.classifier import Classifier
 from mmjax.nets.mlp import MLP

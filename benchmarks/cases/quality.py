@@ -22,7 +22,7 @@ from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.experiment.features import load_features
-from mmjax.experiment.reference import ReferenceSet
+from mmjax.experiment.metrics import ReferenceSet
 
 COUNT = 1_000
 

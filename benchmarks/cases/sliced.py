@@ -25,7 +25,7 @@ def rows(scratch: Path) -> Iterator[Row]:
     flows = []
     fit = partial(swf.fit, images, key=jax.random.key(0), particles=PARTICLES)
     (ours,) = timed(lambda: flows.append(fit()), repeats=1, warm=False)
-    count = sum(each.stage.directions for each in flows[0].legs)
+    count = sum(each.stage.directions for each in flows[0].stages)
     as_many = textbook.per(len(directions) / count)
     yield Row(f"A fit of {count:,} directions, with compiling", ours, "Textbook steps", as_many)
 

@@ -13,7 +13,7 @@ from mmjax.correctors.network import NetworkCorrector
 from mmjax.fields import Batch, Field, Scalar
 from mmjax.flows.couplings import couple
 from mmjax.flows.flow import Flow
-from mmjax.flows.loss import flow_matching_loss
+from mmjax.flows.paths import flow_matching_loss
 from mmjax.solvers.integrate import time_grid, trajectory
 
 

@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from mmjax.correctors.interface import CorrectorMethod, FitContext
-from mmjax.correctors.parts import from_params, to_params
+from mmjax.correctors.transport import from_params, to_params
 from mmjax.devices import on_own_devices
 from mmjax.fields import NO_CLASS, Batch, Field, Params, Scalar, Time, field_arguments, precise
 from mmjax.flows.flow import Flow

@@ -14,14 +14,13 @@ from jaxtyping import Array, Float, PyTree
 
 from mmjax.correctors import transport
 from mmjax.correctors.interface import CorrectorMethod, FitContext, Samples
-from mmjax.correctors.parts import from_params, to_params
-from mmjax.correctors.transport import Transport
+from mmjax.correctors.transport import Transport, from_params, to_params
 from mmjax.fields import Batch, Field, Params, Time
 from mmjax.flows.flow import Flow
 from mmjax.metrics.scaling import is_spatial
 from mmjax.processes import by_leader
-from mmjax.sliced.params import stages_from_params, stages_to_params
 from mmjax.sliced.pyramid import Stage, as_grid, grid_for, level_stages, plan
+from mmjax.sliced.stage import stages_from_params, stages_to_params
 
 # The default is d · n / 50 directions for n examples of dimension d, within the limits below.
 _EXAMPLES_PER_DIRECTION = 50

@@ -6,7 +6,7 @@ marginal, and returns to the data's units. So no column's scale or outliers matt
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from mmjax.sliced.conditions import Conditions, Encoded, fit_conditions
 from mmjax.sliced.means import Centre, balanced, fit_centre, fit_shifts
 from mmjax.sliced.modes import Modes, fit_modes, fit_transfers, has_rare_mode, transfer
 from mmjax.sliced.pyramid import Stage
-from mmjax.sliced.stage import FittedStage, Points, blank_stage, fit_stage
+from mmjax.sliced.stage import FittedStage, Points, apply_stages, blank_stage, fit_stages
 from mmjax.sliced.transport import MapOptions, Maps, fit_maps
 
 Flat = Float[Array, "batch size"]
@@ -32,6 +32,19 @@ Side = tuple[Float[np.ndarray, "count *shape"], PyTree]
 _ROUNDS = 2
 # In standard errors. More leaves real differences, and less fits the noise of small tables.
 _TOLERANCE = 1.0
+# The type of each part, by its stored name.
+_TYPES: dict[str, Any] = {
+    "transport": Transport,
+    "conditions": Conditions,
+    "centre": Centre,
+    "bias": Centre,
+    "scaling": Scaling,
+    "within": Scaling,
+    "modes": Modes,
+    "first_marginals": Maps,
+    "last_marginals": Maps,
+    "affine": Affine,
+}
 
 
 class Transport(NamedTuple):
@@ -83,9 +96,7 @@ def _displacement(transport: Transport, t: Time, x: Batch, cond: PyTree | None =
     state = _standardise(transport, x, cond)
     state = state._replace(z=_match(transport.first_marginals, state.z))
     points = _points(transport, state, x.shape)
-    for stage in transport.stages:
-        points = stage(points)
-    z = points.x.reshape(len(x), -1)
+    z = apply_stages(transport.stages, points).x.reshape(len(x), -1)
     z = _match(transport.last_marginals, transport.affine(z) if transport.affine else z)
     scaling, rows = _scaling(transport, state.modes), x.reshape(len(x), -1)
     moved = state.centre + (scaling.decode(z) if scaling else z)
@@ -199,14 +210,12 @@ def fit(
     groups = ([np.asarray(s.given.classes), np.asarray(s.modes)] for s in (source, target))
     source = jax.tree.map(itemgetter(balanced(*groups)), source)
     first = marginals(source.z)
-    moved = _points(transport, source._replace(z=_match(first, source.z)), samples[0].shape)
-    backward, fitted = _points(transport, target, data[0].shape), []
-    for number, stage in enumerate(stages):
-        stage_seed = *seed, number
-        found, moved = fit_stage(
-            moved, backward, stage, stage_seed, options=options, on_step=on_step
-        )
-        fitted.append(found)
+    forward = _points(transport, source._replace(z=_match(first, source.z)), samples[0].shape)
+    backward, moved, fitted = _points(transport, target, data[0].shape), forward, []
+    for stage, points in fit_stages(
+        forward, backward, stages, seed, options=options, on_step=on_step
+    ):
+        fitted, moved = [*fitted, stage], points
     z, goal = moved.x.reshape(source.z.shape), np.asarray(target.z)
     affine = fit_affine(np.asarray(z), goal, leading_axes(goal, axes))
     if not spatial:
@@ -263,3 +272,15 @@ def blank(
         affine=Affine(zeros(size), zeros(size, axes), zeros(axes, size)),
         last_marginals=still,
     )
+
+
+def to_params(part: Any) -> Any:
+    if not hasattr(part, "_asdict"):
+        return part
+    return {name: to_params(each) for name, each in part._asdict().items() if each is not None}
+
+
+def from_params(name: str, params: Any) -> Any:
+    if not isinstance(params, dict):
+        return params
+    return _TYPES[name](**{key: from_params(key, each) for key, each in params.items()})

@@ -49,7 +49,7 @@ def by_name(labels: Sequence[Any], label_names: Sequence[str]) -> dict[str, Any]
     return ({} if any(map(str.isdigit, named)) else {str(each): each for each in labels}) | named
 
 
-def are_places(names: Sequence[str]) -> bool:
+def are_indices(names: Sequence[str]) -> bool:
     """Whether the class names are just the indices 0, 1, 2, ..., which don't identify classes."""
     return list(names) == [str(n) for n in range(len(names))]
 

@@ -17,7 +17,7 @@ from mmjax.data import pictures
 from mmjax.data.classes import check_spellings
 from mmjax.data.dataset import Dataset, Source
 from mmjax.data.decoded import decoded
-from mmjax.data.picture_files import SUFFIXES, read_picture, upright_size
+from mmjax.data.picture_files import SUFFIXES, read_image, upright_size
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
@@ -78,7 +78,7 @@ def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
     ranges_16_bit, animations = [], []
 
     def read(file: Path) -> tuple[Path, pictures.RGB]:
-        rgb = pictures.as_rgb(file, image := read_picture(file), reading)
+        rgb = pictures.as_rgb(file, image := read_image(file), reading)
         if pictures.is_high_depth(image) and not reading.pixel_range:
             ranges_16_bit.append(pictures.value_range(image))
         if image.info.get("animated"):

@@ -48,7 +48,7 @@ register_heif_opener()
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def read_picture(path: Path) -> Image.Image:
+def read_image(path: Path) -> Image.Image:
     with _opened(path) as image:
         # Pillow's mode hides the bit depth of colour, and loading discards the tiles that show it.
         has_16_bits = any(map(_has_16_bits, image.tile))

@@ -12,10 +12,10 @@ from filelock import FileLock
 
 from mmjax.data.dataset import Dataset, Source
 from mmjax.data.decoded import decoded
-from mmjax.data.pictures import RGB, as_rgb, drop_colour_if_grey, of_one_size
+from mmjax.data.images import RGB, as_rgb, drop_colour_if_grey, of_one_size
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
-from mmjax.storage.samples import to_picture
+from mmjax.storage.samples import to_image
 
 _CHUNK = 1_024
 
@@ -38,7 +38,7 @@ def read_tfds(name: str, reading: Reading) -> Source:
                 for number, record in zip(numbers, records.__getitems__(numbers), strict=True):
                     labels.append(record.get(label))
                     name = f"{split} image {number}"
-                    yield name, as_rgb(name, to_picture(record[image]), reading)
+                    yield name, as_rgb(name, to_image(record[image]), reading)
 
     def parts() -> Iterator[Dataset]:
         for pixels in of_one_size(named(), sum(sizes[split] for split in splits)):

@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from mmjax.fields import BatchLike, as_state, bind
 from mmjax.flows.couplings import exact
-from mmjax.metrics.sliced_wasserstein import (
+from mmjax.metrics.distances import (
     random_directions,
     sliced_wasserstein,
     sorted_projections,

@@ -11,8 +11,7 @@ from mmjax.data.repeats import first_occurrences
 from mmjax.errors import UserError
 from mmjax.evaluation.examples import FEWEST, Examples
 from mmjax.metrics.components import COMPONENTS, Rows, fit_features
-from mmjax.metrics.frechet import Gaussian, fit_gaussian, frechet_distance
-from mmjax.metrics.kernel import kernel_distance
+from mmjax.metrics.distances import Gaussian, fit_gaussian, frechet_distance, kernel_distance
 from mmjax.metrics.neighbours import precision_and_recall
 from mmjax.metrics.scaling import fit_scaling, is_spatial
 from mmjax.sliced.conditions import fit_conditions

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from mmjax.data.classes import ClassList, are_places
+from mmjax.data.classes import ClassList, are_indices
 from mmjax.data.splits import Splits
 from mmjax.errors import UserError, explaining
 from mmjax.evaluation.examples import FEWEST
@@ -17,7 +17,7 @@ from mmjax.experiment.pretrained import LoadedFlow, fingerprint_classes
 from mmjax.experiment.rules import check_values
 from mmjax.experiment.search import is_tuned
 from mmjax.flows.fingerprint import fingerprint
-from mmjax.pretrained.user import UserFlow
+from mmjax.pretrained.families import UserFlow
 from mmjax.sampling.presets import PRESETS
 from mmjax.search.improve import check_settings
 
@@ -169,7 +169,7 @@ def check_meaning(
         sides["classes"] = loaded.class_names, class_names
     for what, (then, now) in sides.items():
         _require(
-            are_places(then) or are_places(now) or list(then) == list(now),
+            are_indices(then) or are_indices(now) or list(then) == list(now),
             f"{config.flow.pretrained} knows the {what} {list(then)!r:.200}, but "
             f"{config.data.source} has {list(now)!r:.200}. Give them those names, in that order.",
         )

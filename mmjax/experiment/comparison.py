@@ -10,10 +10,10 @@ from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.features import FEATURES, PIXELS, check_size, load_features
-from mmjax.experiment.reference import ReferenceSet, find_copies
+from mmjax.experiment.metrics import ReferenceSet, find_copies
 from mmjax.metrics.neighbours import precision_and_recall
 from mmjax.metrics.scaling import fit_scaling
-from mmjax.metrics.statistics import MOST_KEPT
+from mmjax.metrics.statistics import MAX_KEPT
 
 
 def compare(
@@ -25,7 +25,7 @@ def compare(
     split: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Returns the metrics of `samples` against `reference`, and the protocol that they follow.
+    """Measures the distance between two data sources. This is the command `mmjax compare`.
 
     Of a source that its makers split, the training part is taken, as it is for FID.
 
@@ -36,6 +36,12 @@ def compare(
         weights: The Inception weights file, or a DINOv2 model's folder or hub name.
         split: Takes that split of the reference, as `load_data` does.
         **options: How to read both, as in `load_data`. `crop` is for the reference alone.
+
+    Returns:
+        `fd`, `kid`, `kid_se`, `precision`, `recall`, `swd`, `copies`, and the `protocol`.
+
+    Example:
+        >>> mmjax.compare("samples.npz", "digits", split="test")["fd"]  # doctest: +SKIP
     """
     look_up(dict.fromkeys(FEATURES), features, "features")
     source = read_source(reference, **options)
@@ -54,11 +60,11 @@ def compare(
         raise UserError(f"Each side needs 2 examples or more, not {len(drawn)} and {len(real)}.")
     check_size(features, real.example_shape, max(len(drawn), len(real)))
     units = Units.fit(real, standardise=False)
-    judge = ReferenceSet(real, load_features(features, str(weights), splits.train, units))
+    reference_set = ReferenceSet(real, load_features(features, str(weights), splits.train, units))
     # Whichever split is the reference, copies are of what a model could have been trained on.
     train = splits.train if split else real
     _, nearest = find_copies(drawn, train, Units.fit(train, standardise=True))
-    metrics, protocol = judge.metrics(drawn), judge.protocol | {"count": len(drawn)}
+    metrics, protocol = reference_set.metrics(drawn), reference_set.protocol | {"count": len(drawn)}
     if not units.images:
         metrics |= _standardised_precision_and_recall(drawn, real)
     return metrics | {"copies": nearest.copies, "protocol": protocol}
@@ -66,7 +72,7 @@ def compare(
 
 def _standardised_precision_and_recall(samples: Subset, reference: Subset) -> dict[str, float]:
     """In a table's own units, its widest column alone would decide which rows are neighbours."""
-    count = min(len(samples), len(reference), MOST_KEPT)
+    count = min(len(samples), len(reference), MAX_KEPT)
     ours, real = (side.at_most(count)[:] for side in (samples, reference))
     precision, recall = precision_and_recall(*map(fit_scaling(real).encode, (ours, real)))
     return {"precision": precision, "recall": recall}

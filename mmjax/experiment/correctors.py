@@ -14,15 +14,15 @@ from mmjax.errors import UserError, explaining
 from mmjax.evaluation.examples import Examples
 from mmjax.experiment.config.defaults import NETWORKS
 from mmjax.experiment.context import Context, Trained, base_spec, class_count, taking_classes
+from mmjax.experiment.flow import training_inputs
 from mmjax.experiment.marginals import marginal_inputs, marginals
-from mmjax.experiment.networks import training_inputs
 from mmjax.experiment.workdir import in_use
 from mmjax.fields import Field, Params
 from mmjax.flows.flow import as_flow
 from mmjax.search.fitting import CORRECTOR_FILE, corrected_steps, fit_context, get_method
 from mmjax.sliced.conditions import Conditions
 from mmjax.storage import format_1
-from mmjax.storage.params import read_params
+from mmjax.storage.tensors import read_params
 from mmjax.training.loop import steps_done
 
 _CLASSIFIER_LOSS = ("sigma", "pgd_radius", "pgd_steps", "input_noise", "clip_final")

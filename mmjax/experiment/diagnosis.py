@@ -17,7 +17,7 @@ from mmjax.experiment.report.plots import TIMES_SHOWN
 from mmjax.sampling.spec import SamplerSpec
 from mmjax.storage.samples import read_npz
 from mmjax.storage.tensors import Tensors, read_tensors, write_tensors
-from mmjax.training.batching import DivergenceError, even_batch_size, map_batches
+from mmjax.training.batching import DivergenceError, equal_batch_size, map_batches
 from mmjax.training.marginals import Paths, solve_paths
 
 Findings: TypeAlias = tuple[Tensors, dict[str, Any]]
@@ -35,7 +35,7 @@ class Diagnosis:
         starts = run.starts("train", min(run.config.diagnosis.count, len(run.splits.train)))
         self._source, self._count = starts.source, starts.samples
         self._sampler = run.sampler(self._base, flow, starts.source)
-        self._batch_size = even_batch_size(self._count, run.config.batch_size)
+        self._batch_size = equal_batch_size(self._count, run.config.batch_size)
         self._ends = {s: PathEnds(run, s, self._count)(0, self._count) for s in _SIDES}
 
     def of_flow(self) -> dict[str, Any]:

@@ -15,10 +15,10 @@ from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
 from mmjax.devices import on_own_devices
 from mmjax.errors import UserError, explaining, look_up
-from mmjax.metrics.statistics import MOST_KEPT
+from mmjax.metrics.statistics import MAX_KEPT
 from mmjax.pretrained.extractors import FID_SHA256, Extractor, dinov2, inception
 from mmjax.storage.paths import cache_folder
-from mmjax.training.batching import even_batch_size, map_batches
+from mmjax.training.batching import equal_batch_size, map_batches
 from mmjax.training.feature_classifier import feature_classifier
 
 Rows: TypeAlias = Float[np.ndarray, "batch features"]
@@ -58,7 +58,7 @@ def pixel_features(units: Units) -> Features:
 def check_size(name: str, shape: tuple[int, ...], count: int) -> None:
     """Refuses more pixels than the metrics can hold, for `count` examples on the larger side."""
     size = math.prod(shape)
-    if name == PIXELS and min(count, max(3 * size, MOST_KEPT)) * size > _MOST_PIXELS:
+    if name == PIXELS and min(count, max(3 * size, MAX_KEPT)) * size > _MOST_PIXELS:
         raise UserError(
             f"{count:,} examples of {size:,} numbers are too many to compare as pixels. "
             "Use dinov2 features, smaller images or fewer examples."
@@ -84,7 +84,7 @@ def load_features(name: str, weights: str, train: Subset, units: Units) -> Featu
 
     def extract(batches: Iterable[Examples]) -> Iterator[Rows]:
         for batch in batches:
-            size = even_batch_size(len(batch), limit)
+            size = equal_batch_size(len(batch), limit)
             # Prepared in parts, because a resized image may be 800 times as large.
             parts = (extractor.prepare(batch[n : n + size]) for n in range(0, len(batch), size))
             yield np.concatenate([next(map_batches(network, p, batch_size=size)) for p in parts])

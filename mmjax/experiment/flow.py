@@ -1,10 +1,12 @@
-"""The flow stage: training a flow, or taking in one that is trained."""
+"""The flow's stage: training a flow from its config section, or taking in a pretrained one."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 from jax.tree_util import Partial
@@ -14,19 +16,20 @@ from ml_collections import ConfigDict
 from mmjax.data.batches import examples_at, rows_at
 from mmjax.devices import on_own_devices
 from mmjax.experiment.context import Context, Trained, base_spec, class_count
-from mmjax.experiment.networks import build_trainer, flow_loss, training_inputs
 from mmjax.experiment.pretrained import fingerprint_classes
 from mmjax.experiment.report.pictures import mosaic
 from mmjax.experiment.workdir import IMPORTED, in_use
-from mmjax.fields import NO_CLASS, Field
+from mmjax.fields import NO_CLASS, Field, Scalar, field_arguments
 from mmjax.flows.adapters import classifier_free
 from mmjax.flows.couplings import couple
 from mmjax.flows.fingerprint import fingerprint, matching_fingerprint
-from mmjax.nets import build_network
+from mmjax.flows.paths import flow_matching_loss
+from mmjax.nets import NETS, build_network
+from mmjax.pretrained.families import UserFlow
 from mmjax.pretrained.network import NetworkFlow
-from mmjax.pretrained.user import UserFlow
 from mmjax.processes import by_leader
 from mmjax.training.loop import Batches, train
+from mmjax.training.step import Loss, TrainConfig, Trainer
 
 _PREVIEWS = 32
 _KINDS = {"target": "FM", "variance_preserving": "VP-CFM", "schrodinger_bridge": "SB-CFM"}
@@ -142,3 +145,30 @@ def _pairs(run: Context, pair: Callable[..., np.ndarray]) -> Batches:
         return pair(rng, x0, x1, true), x1, told
 
     return batches
+
+
+def build_trainer(
+    section: ConfigDict, net: nn.Module, shape: tuple[int, ...], loss: Loss, seed: int
+) -> Trainer:
+    train_config, options = (
+        TrainConfig(**_fields_of(TrainConfig, section)),
+        _fields_of(Trainer, section),
+    )
+    return Trainer(net, field_arguments(shape), loss, train_config, seed, **options)
+
+
+def training_inputs(section: ConfigDict) -> dict[str, Any]:
+    """Returns the settings of the network and the training that the trained weights depend on."""
+    net = {"kind": section.net.kind} | _fields_of(NETS[section.net.kind], section.net)
+    train_config = _fields_of(TrainConfig, section)
+    net.pop("remat", None)
+    del train_config["checkpoint_every"]
+    return {"net": net} | train_config
+
+
+def flow_loss(*arguments: Any, **path: Any) -> dict[str, Scalar]:
+    return {"flow_matching": flow_matching_loss(*arguments, **path)}
+
+
+def _fields_of(kind: type, settings: ConfigDict) -> dict[str, Any]:
+    return {f.name: settings[f.name] for f in dataclasses.fields(kind) if f.name in settings}

@@ -33,13 +33,27 @@ def generate(
     source: str | Path | None = None,
     flow: Field | str | None = None,
 ) -> int:
-    """Writes samples in the data's units to a .npz, a .csv, or a folder of PNG images.
+    """Writes samples of a finished run, in the data's units. This is the command `mmjax generate`.
 
-    A run that knows classes takes a `label`. A sliced flow that inpaints needs `images`, a data
-    source, and fills in all or `count` of them. A flow from a data set carries all or `count` of
-    its held-out points, or in their order those of `source`. Other runs draw 1,000 by default.
-    A run whose flow is your own function needs it again as `flow`: the velocity, or the
-    `module:function` that returns it. Returns how many were written.
+    Args:
+        workdir: The run, or a folder that `share` wrote.
+        out: A .npz or .csv file, or a new folder for PNG images.
+        count: How many. The default is 1,000, or all of `images`, `source` or the held-out points.
+        seed: The seed of the noise.
+        row: The name of a row in results.json. The default is the sampler that the run chose.
+        batch_size: The most samples that are solved at once. The default is the run's.
+        overwrite: Replace an existing file.
+        label: The class to generate, for a run that knows classes.
+        images: A data source to fill in, for a sliced flow that inpaints.
+        source: A data source to start from, in its order, for a flow between two data sets.
+        flow: Your own flow again, as a velocity or as `module:function`, if the run used one.
+
+    Returns:
+        The number of samples that were written.
+
+    Example:
+        >>> mmjax.generate("runs/digits", "samples.npz", count=1_000)  # doctest: +SKIP
+        1000
     """
     out = as_path(out)
     write = {".npz": write_npz, ".csv": write_csv, "": write_pngs}.get(

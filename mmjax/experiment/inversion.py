@@ -16,7 +16,7 @@ from mmjax.randomness import sample_keys
 from mmjax.sampling.sampler import Sampler, sample
 from mmjax.storage.files import atomic_write
 from mmjax.storage.paths import as_path
-from mmjax.training.batching import even_batch_size, map_batches
+from mmjax.training.batching import equal_batch_size, map_batches
 from mmjax.training.progress import progress_bar
 
 
@@ -33,11 +33,27 @@ def invert_data(
     overwrite: bool = False,
     flow: Field | str | None = None,
 ) -> dict[str, Any]:
-    """Writes a .npz of each example's `latents`, and its `reconstructions` from them.
+    """Pulls examples back through a finished run's flow. This is the command `mmjax invert`.
 
-    With a `trace`, "exact" or "hutchinson", it adds `nats`: the log-density in the data's own
-    units, of images with their grey levels dequantised. `flow` is as in `generate`.
-    Returns the means over the examples.
+    Args:
+        workdir: The run.
+        data: A data source.
+        out: A .npz file. It gets each example's noise as `latents`, and the `reconstructions`
+            that the flow makes from it, in the data's units.
+        split: "train", "validation" or "test". The default is all of the data.
+        solver: A solver's name.
+        steps: The steps of a fixed-step solver.
+        trace: "exact" or "hutchinson" adds `nats`, each example's log-density in the data's
+            units. Images are dequantised first.
+        batch_size: The most examples that are solved at once. The default is the run's.
+        overwrite: Replace an existing file.
+        flow: Your own flow again, as in `generate`.
+
+    Returns:
+        The `count`, the `round_trip_rms` error, and with `trace` the mean `nats`.
+
+    Example:
+        >>> mmjax.invert_data("runs/digits", "digits", "noise.npz")  # doctest: +SKIP
     """
     out = as_path(out)
     if out.suffix.lower() != ".npz" or (out.exists() and not overwrite):
@@ -72,7 +88,7 @@ def invert_data(
             x0 = invert(velocity, x, **grid, cond=cond)
         return found | {"latents": x0, "reconstructions": sample(velocity, x0, **grid, cond=cond)}
 
-    size, parts = even_batch_size(len(x), batch_size or run.config.batch_size), []
+    size, parts = equal_batch_size(len(x), batch_size or run.config.batch_size), []
     with progress_bar("inverting", "examples", len(x)) as bar:
         for part in map_batches(solve, x, classes, np.arange(len(x)), batch_size=size):
             parts.append(part)

@@ -22,8 +22,8 @@ from mmjax.experiment.pretrained import fingerprint_classes
 from mmjax.experiment.search import is_tuned
 from mmjax.flows.flow import as_flow
 from mmjax.nets import build_network
+from mmjax.pretrained.families import UserFlow
 from mmjax.pretrained.network import NetworkFlow
-from mmjax.pretrained.user import UserFlow
 from mmjax.processes import by_leader
 from mmjax.sampling.cost import count_flops, flops_per_nfe
 from mmjax.solvers import get_solver, solver_names

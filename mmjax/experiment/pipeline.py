@@ -36,7 +36,7 @@ from mmjax.experiment.studies import STUDIES, study_configs
 from mmjax.experiment.swf import SlicedRun
 from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, SOURCE, claim, in_use
 from mmjax.fields import Field
-from mmjax.pretrained.user import UserFlow
+from mmjax.pretrained.families import UserFlow
 from mmjax.storage.files import atomic_write, read_record, write_record
 from mmjax.storage.paths import as_path
 from mmjax.storage.samples import write_npz

@@ -17,10 +17,9 @@ from mmjax.experiment.workdir import CONFIG, IMPORTED, RESULTS, finished_results
 from mmjax.fields import Field, field_arguments
 from mmjax.flows.fingerprint import fingerprint, same_fingerprint
 from mmjax.nets import build_network
-from mmjax.pretrained.families import is_checkpoint, read_model
+from mmjax.pretrained.families import FUNCTION_NAME, UserFlow, is_checkpoint, read_model
 from mmjax.pretrained.network import NetworkFlow
 from mmjax.pretrained.torchcfm import read_torchcfm
-from mmjax.pretrained.user import FUNCTION_NAME, UserFlow
 from mmjax.storage.paths import as_path
 from mmjax.storage.store import Store
 from mmjax.training.loop import trained_weights

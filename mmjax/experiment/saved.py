@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from mmjax.data.classes import ClassList, are_places, by_name, name_of
+from mmjax.data.classes import ClassList, are_indices, by_name, name_of
 from mmjax.data.dataset import Dataset
 from mmjax.data.reading import columns_like, reading_options
 from mmjax.data.sources import read_source
@@ -23,7 +23,7 @@ from mmjax.experiment.search import IMPROVED
 from mmjax.experiment.workdir import SAMPLER, SOURCE, finished_results
 from mmjax.fields import Field
 from mmjax.flows.flow import as_flow
-from mmjax.pretrained.user import UserFlow
+from mmjax.pretrained.families import UserFlow
 from mmjax.sampling.sampler import Sampler
 from mmjax.sampling.source import SourceDistribution
 from mmjax.sampling.spec import SamplerSpec
@@ -153,7 +153,7 @@ def _as_the_run_labels(
     if not (names or run_names):
         return labels
     known = by_name(classes.labels, run_names)
-    unnamed = not run_names and are_places(list(known))
+    unnamed = not run_names and are_indices(list(known))
     if unnamed and len(names) == len(known) and set(names) != set(known):
         return labels
     labels = labels.astype(int) if labels.dtype.kind == "f" else labels

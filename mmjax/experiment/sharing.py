@@ -24,11 +24,10 @@ from mmjax.search.fitting import CORRECTOR_FILE
 from mmjax.search.result import copy_without_data
 from mmjax.storage.checkpoints import open_checkpoints
 from mmjax.storage.files import write_record
-from mmjax.storage.params import write_params
 from mmjax.storage.paths import as_path
 from mmjax.storage.samples import read_npz, write_npz
 from mmjax.storage.store import Store
-from mmjax.storage.tensors import read_tensors, write_tensors
+from mmjax.storage.tensors import read_tensors, write_params, write_tensors
 from mmjax.swf.fitting import FLOW
 from mmjax.training.loop import trained_weights
 

@@ -1,5 +1,6 @@
 """A run that fits a sliced-Wasserstein flow: data → flow → new samples → metrics."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Bool, Float, Shaped
 
 from mmjax.data.dataset import Examples
+from mmjax.data.images import as_rgb
+from mmjax.data.picture_files import read_image
+from mmjax.data.reading import Reading
+from mmjax.errors import UserError, explaining
 from mmjax.experiment.context import Context
-from mmjax.experiment.masks import known_pixels
 from mmjax.experiment.metrics import SampleMetrics, stored_row
 from mmjax.experiment.workdir import PREVIEW
 from mmjax.randomness import one_key_each
@@ -19,10 +23,18 @@ from mmjax.sliced.space import Space
 from mmjax.sliced.stage import Points
 from mmjax.storage.samples import write_npz
 from mmjax.storage.tensors import Tensors, digest, write_tensors
-from mmjax.swf.fitting import PREVIEWS, Fitting, Ride, Settings
+from mmjax.swf.fitting import PREVIEWS, Fitting, HeldOutSamples, Settings
 
 TASKS = ("unconditional", "classes", "inpainting")
 _ABLATION = {"swf_plain": {"local": False, "pyramid": False}, "swf_local": {"pyramid": False}}
+Position = Float[np.ndarray, "height width"]
+
+# Inpainting masks, by the part that is filled in. Each says which pixels are known.
+MASKS: dict[str, Callable[[Position, Position], Bool[np.ndarray, "height width"]]] = {
+    "bottom": lambda down, across: down < 0.5,
+    "right": lambda down, across: across < 0.5,
+    "centre": lambda down, across: np.maximum(abs(down - 0.5), abs(across - 0.5)) > 0.25,
+}
 
 
 class SlicedRun:
@@ -90,7 +102,7 @@ class SlicedRun:
 
         return flow, *stored_row(run.store.stage("samples", asked | {"flow": flow.name}), draw)
 
-    def _pictures(self, space: Space, ride: Ride, examples: Examples) -> Tensors:
+    def _pictures(self, space: Space, ride: HeldOutSamples, examples: Examples) -> Tensors:
         """Returns grids of images, each [rows, columns, ...], under their captions."""
         decode = self._run.units.decode
         classes = None if ride.points.classes is None else ride.points.classes[:PREVIEWS]
@@ -125,3 +137,17 @@ class SlicedRun:
 def _by_class(examples: Examples, labels: Shaped[np.ndarray, " count"]) -> np.ndarray:
     columns = [examples[labels == label] for label in np.unique(labels)[:12]]
     return np.stack([np.resize(column, (6, *examples.shape[1:])) for column in columns], axis=1)
+
+
+def known_pixels(mask: str, height: int, width: int) -> Bool[np.ndarray, "height width"]:
+    if mask in MASKS:
+        down, across = np.indices((height, width)) + 0.5
+        return MASKS[mask](down / height, across / width)
+    with explaining(f"swf.mask must be one of {', '.join(MASKS)}, or an image, but {mask} fails"):
+        if not (path := Path(mask).expanduser()).is_file():
+            raise UserError("there is no such file.")
+        grey = as_rgb(path, read_image(path), Reading()).mean(axis=-1)
+        known = grey > grey.max() / 2
+        if known.shape != (height, width) or known.all() or not known.any():
+            raise UserError(f"it must be {width}x{height}, white where known and black elsewhere.")
+    return known

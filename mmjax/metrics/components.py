@@ -28,7 +28,7 @@ def leading_axes(rows: Rows, count: int) -> Float[np.ndarray, "size axes"]:
     return randomized_svd(rows - rows.mean(axis=0), count, random_state=0)[2].T
 
 
-def leave_detail(shape: tuple[int, ...]) -> bool:
+def has_detail(shape: tuple[int, ...]) -> bool:
     """Whether an example of this `shape` has more dimensions than the principal components keep."""
     return math.prod(shape) > COMPONENTS
 
@@ -36,7 +36,7 @@ def leave_detail(shape: tuple[int, ...]) -> bool:
 def fit_features(data: Float[np.ndarray, "count *shape"]) -> Callable[[np.ndarray], Rows]:
     """Returns the map to the principal components, followed by features of any finer detail."""
     components = fit_components(data)
-    if not leave_detail(data.shape[1:]):
+    if not has_detail(data.shape[1:]):
         return components
     detail, scale = (
         _fit_detail(data),

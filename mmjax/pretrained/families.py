@@ -1,15 +1,21 @@
-"""The kinds of pretrained model that a name can stand for."""
+"""The kinds of model that a name can stand for, and flows that are the user's own code."""
 
+import pkgutil
+import re
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
-from mmjax.errors import UserError
+from mmjax.errors import UserError, explaining
 from mmjax.fields import Field
-from mmjax.flows.flow import retraced
+from mmjax.flows.flow import Flow, retraced
 from mmjax.pretrained.diffusers import read_diffusers
 from mmjax.pretrained.network import NetworkFlow
 from mmjax.pretrained.torchcfm import RELEASED, read_torchcfm
-from mmjax.pretrained.user import UserFlow
 from mmjax.storage.paths import as_path
+
+FUNCTION_NAME = re.compile(r"(\w+\.)*\w+:\w+")
 
 
 def is_checkpoint(name: str) -> bool:
@@ -41,3 +47,42 @@ def read_model(name: str) -> NetworkFlow | UserFlow:
         if (model := read(name)) is not None:
             return model if isinstance(model, NetworkFlow) else UserFlow(name, retraced(model))
     raise UserError("no model family knows that name.")
+
+
+@dataclass(frozen=True)
+class UserFlow:
+    """Its weights can't be seen or stored, so it is known by its name and its fingerprint."""
+
+    kind: str
+    field: Flow
+
+    @classmethod
+    def given(cls, flow: Field | str) -> "UserFlow":
+        """Takes what a user passed: a velocity, or the `module:function` that returns one."""
+        if callable(flow):
+            return cls("the caller", retraced(flow))
+        if not (isinstance(flow, str) and FUNCTION_NAME.fullmatch(flow)):
+            raise UserError(f"The flow must be a velocity or module:function, not {flow!r:.80}.")
+        with explaining(f"Cannot load the flow {flow}"):
+            return cls.load(flow)
+
+    @classmethod
+    def load(cls, name: str) -> "UserFlow":
+        """Imports and calls `name`, which must come from the user and never from a file."""
+        # `python -m` looks in the current folder, and the installed command should do the same.
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        try:
+            field = pkgutil.resolve_name(name)()
+        except Exception as error:
+            raise UserError(
+                f"it must take no arguments and return a velocity, but gave {error!r}."
+            ) from error
+        if not callable(field):
+            raise UserError(f"it must return a velocity(t, x), but returned {field!r:.80}.")
+        return cls(name, retraced(field))
+
+    def velocity(self, mixed_precision: bool = False) -> Field:
+        if mixed_precision:
+            raise UserError(f"Mixed precision is for networks that mmjax loads, not {self.kind}.")
+        return self.field

@@ -17,13 +17,12 @@ from mmjax.flows.flow import Flow, retraced
 from mmjax.sampling.sampler import Sampler
 from mmjax.sampling.source import SourceDistribution
 from mmjax.sampling.spec import SamplerSpec
-from mmjax.search.findings import Findings
 from mmjax.search.fitting import get_method, method_name
+from mmjax.search.search import Findings
 from mmjax.solvers import SOLVERS
 from mmjax.storage import format_1
-from mmjax.storage.params import read_params, write_params
 from mmjax.storage.paths import as_path
-from mmjax.storage.tensors import check_replaceable, read_tensors
+from mmjax.storage.tensors import check_replaceable, read_params, read_tensors, write_params
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -19,7 +19,7 @@ from mmjax.search.problem import Problem
 from mmjax.solvers import has_history
 from mmjax.storage.files import read_record
 from mmjax.storage.store import Store
-from mmjax.training.batching import DivergenceError, even_batch_size, finite, map_batches
+from mmjax.training.batching import DivergenceError, equal_batch_size, finite, map_batches
 
 States: TypeAlias = Float[np.ndarray, "count *shape"]
 
@@ -35,7 +35,7 @@ class SharedNoise:
     ) -> None:
         self._problem, self._correctors, self._key = problem, correctors, problem.key(purpose)
         self._indices, self._cond = np.arange(count), problem.source.cond(self._key, count)
-        self._batch_size = even_batch_size(count, problem.batch_size)
+        self._batch_size = equal_batch_size(count, problem.batch_size)
         self._arrival = lru_cache(maxsize=12)(self._solve_to)
         self._last_move = lru_cache(maxsize=4)(self._move_at_the_end)
 

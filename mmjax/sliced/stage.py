@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mmjax.devices import collect, padded_rows, round_up_to_devices, spread
-from mmjax.fields import Batch
+from mmjax.errors import UserError
+from mmjax.fields import Batch, Params
 from mmjax.sliced.directions import Directions, Windows, draw_directions
 from mmjax.sliced.pyramid import Stage, as_grid, upsampler
 from mmjax.sliced.transport import MapOptions, Maps, fit_maps
@@ -214,3 +215,35 @@ def _at_full_size(shape: tuple[int, ...], stage: Stage) -> bool:
 
 def _upsamplers(grid: tuple[int, ...], stage: Stage) -> tuple[np.ndarray, np.ndarray]:
     return upsampler(grid[0], stage.grid[0]), upsampler(grid[1], stage.grid[1])
+
+
+def stages_to_params(stages: Sequence[FittedStage], shape: tuple[int, ...]) -> Params:
+    """`shape` is that of an example. "legs" is the stored name of the stages."""
+    described = [
+        each.stage._asdict()
+        | {
+            "seed": each.seed,
+            "classes": np.shape(each.directions.offsets)[-1],
+            "checksum": each.directions.checksum().tolist(),
+        }
+        for each in stages
+    ]
+    maps = {str(number): each.maps._asdict() for number, each in enumerate(stages)}
+    return {"shape": shape, "legs": described, "maps": maps}
+
+
+def stages_from_params(
+    params: Params, known: Bool[ArrayLike, "*shape"] | None = None
+) -> list[FittedStage]:
+    full, stages = as_grid(params["shape"]), []
+    for number, each in enumerate(params["legs"]):
+        stage = Stage(as_grid(each["grid"]), each["window"], each["steps"], each["step_size"])
+        directions = draw_directions(each["seed"], stage, full, each["classes"])
+        if not np.allclose(directions.checksum(), each["checksum"], rtol=1e-6, atol=1e-3):
+            raise UserError(
+                "The seeds of this sliced flow no longer give the directions that it was fitted "
+                "with. Load it with the versions of mmjax and NumPy that saved it, or fit it again."
+            )
+        directions, maps = jax.device_put((directions, Maps(**params["maps"][str(number)])))
+        stages.append(FittedStage(stage, tuple(each["seed"]), directions, maps, known))
+    return stages

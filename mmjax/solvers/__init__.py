@@ -20,7 +20,12 @@ SOLVERS: dict[str, Solver] = {
     "rk4_38": RK4_38,
     "dopri5": AdaptiveRungeKutta(diffrax.Dopri5(), tolerance=1e-5),
 }
-"""The solvers by name. Add a `Solver` to use it in `improve`, in configs and in saved samplers."""
+"""The solvers by name. Add a `Solver` to use it in `improve`, in configs and in saved samplers.
+
+Example:
+    >>> mmjax.SOLVERS["midpoint"].nfe_per_step
+    2
+"""
 
 # In a list of names, this one stands for every solver that is not adaptive.
 FIXED_STEP = "fixed_step"

@@ -8,8 +8,7 @@ import numpy as np
 
 from mmjax.fields import Params
 from mmjax.sampling.spec import CorrectionSpec
-from mmjax.storage.params import read_params
-from mmjax.storage.tensors import read_tensors
+from mmjax.storage.tensors import read_params, read_tensors
 
 # Its samplers name their denoisers, and don't store the noise levels.
 _DENOISER_SIGMAS = {"denoiser 0.1": 0.1, "denoiser 0.3": 0.3, "denoiser 0.7": 0.7}

@@ -76,7 +76,7 @@ def write_pngs(
     with _sole_writer(folder):
         for index, image in enumerate(itertools.chain.from_iterable(batches)):
             with atomic_write(folder / f"{index:0{len(str(count - 1))}}.png") as file:
-                to_picture(image).save(file, "PNG")
+                to_image(image).save(file, "PNG")
 
 
 @contextmanager
@@ -95,5 +95,5 @@ def _sole_writer(folder: Path) -> Iterator[None]:
             marker.unlink(missing_ok=True)
 
 
-def to_picture(image: Shaped[np.ndarray, "height width channels"]) -> Image.Image:
+def to_image(image: Shaped[np.ndarray, "height width channels"]) -> Image.Image:
     return Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)

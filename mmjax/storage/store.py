@@ -19,8 +19,8 @@ from mmjax.errors import UserError
 from mmjax.fields import Params
 from mmjax.processes import several
 from mmjax.storage.files import locked, name_for, read_record, write_record
-from mmjax.storage.params import read_params, write_params
 from mmjax.storage.paths import as_path, modified
+from mmjax.storage.tensors import read_params, write_params
 
 Record = dict[str, Any]
 

@@ -5,12 +5,14 @@ import json
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import equinox as eqx
 import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 from safetensors import SafetensorError, safe_open
 
 from mmjax.errors import UserError
+from mmjax.fields import Params
 from mmjax.storage.files import atomic_write, decode_record, encode_record
 from mmjax.storage.paths import local_file
 
@@ -88,3 +90,21 @@ def _is_empty_or_has(path: Path, key: str) -> bool:
 def _flat(tensors: Tensors) -> dict[str, np.ndarray]:
     # safetensors writes an array's raw memory and ignores its strides.
     return {name: np.asarray(a, order="C") for name, a in flatten_dict(tensors, sep="/").items()}
+
+
+def write_params(path: Path, params: Params) -> None:
+    try:
+        flat = flatten_dict(params, keep_empty_nodes=True, sep="/")
+        arrays = {key: value for key, value in flat.items() if eqx.is_array(value)}
+        values = {key: value for key, value in flat.items() if key not in arrays}
+        write_tensors(path, arrays, unflatten_dict(values, sep="/"))
+    except (AssertionError, TypeError) as error:
+        raise UserError(
+            "Parameters must be nested dicts with text keys, whose values are arrays, numbers, "
+            f"text, or lists of numbers and text ({error})."
+        ) from error
+
+
+def read_params(path: Path) -> Params:
+    arrays, values = (flatten_dict(part, keep_empty_nodes=True) for part in read_tensors(path))
+    return unflatten_dict(values | arrays)

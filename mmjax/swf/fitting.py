@@ -26,10 +26,9 @@ from mmjax.sliced.space import Space
 from mmjax.sliced.stage import FittedStage, Points, fit_stages
 from mmjax.sliced.transport import MapOptions
 from mmjax.storage.files import remove
-from mmjax.storage.sliced import read_stages, write_stages
 from mmjax.storage.tensors import Tensors, digest, read_tensors, write_tensors
-from mmjax.swf.model import SlicedFlow, load
-from mmjax.training.batching import even_batch_size, map_batches
+from mmjax.swf.model import SlicedFlow, load, read_stages, write_stages
+from mmjax.training.batching import equal_batch_size, map_batches
 from mmjax.training.interruption import holding_signals
 from mmjax.training.progress import progress_bar
 
@@ -71,7 +70,7 @@ class Settings:
             object.__setattr__(self, name, int(value))
 
 
-class Ride(NamedTuple):
+class HeldOutSamples(NamedTuple):
     """Held-out samples after the flow, the first few of them on the way, and the time taken."""
 
     points: Points
@@ -135,12 +134,14 @@ class Fitting:
         remove(*files, folder / _PROGRESS)
         return flow
 
-    def apply(self, held_out: Points, folder: Path | None, flow: SlicedFlow | None = None) -> Ride:
+    def apply(
+        self, held_out: Points, folder: Path | None, flow: SlicedFlow | None = None
+    ) -> HeldOutSamples:
         """Applies `flow` to held-out samples. With none, applies each stage as it is fitted."""
-        shown = _previewed(len(flow.legs if flow else self.stages))
+        shown = _previewed(len(flow.stages if flow else self.stages))
         previews = np.zeros((len(shown), *held_out.x[:PREVIEWS].shape), np.float32)
         space = flow.space if flow else self.space
-        size = even_batch_size(len(held_out.x), _SAMPLES_PER_DEVICE * jax.device_count())
+        size = equal_batch_size(len(held_out.x), _SAMPLES_PER_DEVICE * jax.device_count())
         state: Tensors = {_HELD_OUT: held_out.x, "previews": previews, "seconds": np.zeros(())}
 
         def move(number: int, stage: FittedStage) -> None:
@@ -151,13 +152,13 @@ class Fitting:
             state["previews"][shown == number] = state[_HELD_OUT][:PREVIEWS]
 
         if flow:
-            for number, stage in enumerate(flow.legs):
+            for number, stage in enumerate(flow.stages):
                 move(number, stage)
         else:
             _log.info("Sampling while fitting: the maps would take %.3g GB.", self.record_gigabytes)
             self._fit(folder, state, move)
         samples = held_out._replace(x=state[_HELD_OUT])
-        return Ride(samples, state["previews"], float(state["seconds"]))
+        return HeldOutSamples(samples, state["previews"], float(state["seconds"]))
 
     def _record(self, folder: Path | None, files: list[Path]) -> SlicedFlow:
         """Fits the flow. With a `folder`, each stage is saved in its entry of `files`."""

@@ -1,7 +1,9 @@
 """A fitted sliced-Wasserstein flow: a generative model that no longer needs its data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jaxtyping import ArrayLike, PRNGKeyArray, Shaped
 
@@ -10,10 +12,15 @@ from mmjax.fields import Batch, BatchLike, as_state
 from mmjax.randomness import one_key_each
 from mmjax.sliced.means import Centre
 from mmjax.sliced.space import Space
-from mmjax.sliced.stage import FittedStage, Points, apply_stages
+from mmjax.sliced.stage import (
+    FittedStage,
+    Points,
+    apply_stages,
+    stages_from_params,
+    stages_to_params,
+)
 from mmjax.storage.paths import as_path
-from mmjax.storage.sliced import read_stages, write_stages
-from mmjax.storage.tensors import check_replaceable
+from mmjax.storage.tensors import Tensors, check_replaceable, read_tensors, write_tensors
 
 _ARRAYS = ("centre", "scale", "low", "high", "known", "knee")
 
@@ -29,7 +36,7 @@ class SlicedFlow:
     """
 
     space: Space
-    legs: tuple[FittedStage, ...]
+    stages: tuple[FittedStage, ...]
 
     def sample(
         self, key: PRNGKeyArray, count: int, *, labels: Shaped[ArrayLike, "*#count"] | None = None
@@ -69,7 +76,7 @@ class SlicedFlow:
         return self.space.decode(self.apply(start), images)
 
     def apply(self, points: Points) -> Points:
-        return apply_stages(self.legs, points, after=self.space.clip)
+        return apply_stages(self.stages, points, after=self.space.clip)
 
     def save(self, path: str | Path) -> None:
         """Writes the flow as one safetensors file.
@@ -83,7 +90,7 @@ class SlicedFlow:
         if space.conditional_mean:
             arrays["conditional_mean"] = space.conditional_mean._asdict()
         classes = {"labels": space.labels, "shares": space.frequencies}
-        write_stages(as_path(path), self.legs, space.shape, arrays, classes=classes)
+        write_stages(as_path(path), self.stages, space.shape, arrays, classes=classes)
 
 
 def load(path: str | Path) -> SlicedFlow:
@@ -107,3 +114,26 @@ def load(path: str | Path) -> SlicedFlow:
     if "conditional_mean" in arrays:
         arrays["conditional_mean"] = Centre(**arrays["conditional_mean"])
     return SlicedFlow(Space(known=arrays.pop("known", None), **arrays), tuple(stages))
+
+
+def write_stages(
+    path: Path,
+    stages: Sequence[FittedStage],
+    shape: tuple[int, ...],
+    arrays: Tensors | None = None,
+    **record: Any,
+) -> None:
+    """Stores `stages` for examples of `shape`, with the caller's other arrays and values."""
+    params = stages_to_params(stages, shape)
+    write_tensors(path, (arrays or {}) | {"maps": params.pop("maps")}, record | params)
+
+
+def read_stages(path: Path) -> tuple[list[FittedStage], Tensors, dict[str, Any]]:
+    """Returns the stages, and the other arrays and values. An array `known` is the stages' mask."""
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. A saved sliced flow is one safetensors file.")
+    arrays, record = read_tensors(path)
+    if "legs" not in record:
+        raise UserError(f"{path} does not hold a sliced flow.")
+    params = record | {"maps": arrays.pop("maps", {})}
+    return stages_from_params(params, arrays.get("known")), arrays, record

@@ -53,7 +53,7 @@ def finite(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def even_batch_size(count: int, limit: int) -> int:
+def equal_batch_size(count: int, limit: int) -> int:
     """Returns the batch size within `limit` that covers `count` rows with the least padding."""
     return -(-count // -(-count // limit))
 
@@ -62,7 +62,7 @@ def sample_batches(
     draw: Callable[[jax.Array], Batch], count: int, batch_size: int
 ) -> Iterator[Float[np.ndarray, "batch *shape"]]:
     """Yields `count` samples batch by batch. `draw` maps sample indices to samples."""
-    return map_batches(draw, np.arange(count), batch_size=even_batch_size(count, batch_size))
+    return map_batches(draw, np.arange(count), batch_size=equal_batch_size(count, batch_size))
 
 
 def draw_examples(

@@ -15,7 +15,7 @@ from mmjax.fields import Batch, BatchLike, bind, per_example
 from mmjax.sampling.sampler import Sampler
 from mmjax.solvers.integrate import trajectory
 from mmjax.storage.marginal_store import MarginalStore
-from mmjax.training.batching import even_batch_size, map_batches
+from mmjax.training.batching import equal_batch_size, map_batches
 from mmjax.training.progress import progress_bar
 
 # Where paths begin, and their conditions if they have any.
@@ -54,7 +54,7 @@ def fill_store(
     """Solves the paths that `store` lacks. `ends(start, stop)` gives where those begin."""
     # Whole chunks, and enough of them to fill a batch.
     block = store.chunk_paths * max(1, batch_size // store.chunk_paths)
-    size = even_batch_size(min(block, store.paths), batch_size)
+    size = equal_batch_size(min(block, store.paths), batch_size)
     name = "backward marginals" if backwards else "forward marginals"
     with progress_bar(name, "paths", store.paths, store.filled) as bar:
         for start in range(store.filled, store.paths, block):

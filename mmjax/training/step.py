@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 from mmjax.devices import on_each, padded_rows, round_up_to_devices, spread
 from mmjax.fields import Arguments, Scalar
 from mmjax.nets.precision import apply_in_bfloat16, has_bfloat16
-from mmjax.training.batching import even_batch_size
+from mmjax.training.batching import equal_batch_size
 
 # `loss(network, key, *batch)` returns named terms, whose sum is minimised. It gets one example at a
 # time, as a batch of size 1.
@@ -90,7 +90,7 @@ class Trainer:
         """The examples in one microbatch, over all devices."""
         size = self.train_config.batch_size
         limit = self.microbatch * jax.device_count() or size
-        return round_up_to_devices(even_batch_size(size, limit))
+        return round_up_to_devices(equal_batch_size(size, limit))
 
     def step(self, state: State, step: int, microbatches: list[PyTree]) -> tuple[State, Metrics]:
         """Takes step number `step`, from 1. `state` is donated, and can't be used again."""

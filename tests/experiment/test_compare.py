@@ -10,7 +10,7 @@ from mmjax import UserError
 from mmjax.data.dataset import Dataset, Subset
 from mmjax.data.units import Units
 from mmjax.experiment.features import Features
-from mmjax.experiment.reference import ReferenceSet, find_copies
+from mmjax.experiment.metrics import ReferenceSet, find_copies
 from mmjax.main import main
 from mmjax.training import feature_classifier
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 
 from mmjax.flows.couplings import COUPLINGS, couple, exact, sinkhorn
-from mmjax.flows.loss import flow_matching_loss
+from mmjax.flows.paths import flow_matching_loss
 from tests.helpers import MEAN, STD, gaussian_velocity
 
 KEY = jax.random.key(0)

@@ -7,8 +7,9 @@ import scipy.linalg
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmjax.metrics.frechet import fit_gaussian, frechet_distance
-from mmjax.metrics.sliced_wasserstein import (
+from mmjax.metrics.distances import (
+    fit_gaussian,
+    frechet_distance,
     random_directions,
     sliced_wasserstein,
     sorted_projections,

@@ -6,7 +6,7 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import polynomial_kernel
 
 from mmjax.metrics import statistics
-from mmjax.metrics.kernel import kernel_distance
+from mmjax.metrics.distances import kernel_distance
 from mmjax.metrics.neighbours import nearest, precision_and_recall
 
 COUNTS, SEEDS = st.integers(4, 700), st.integers(0, 999)
@@ -65,7 +65,7 @@ def test_noisy_copies_are_found_even_of_examples_that_repeat():
 
 
 def test_statistics_count_every_row_and_keep_a_fair_few_whatever_the_batches(monkeypatch):
-    monkeypatch.setattr(statistics, "MOST_KEPT", 40)
+    monkeypatch.setattr(statistics, "MAX_KEPT", 40)
     rows = np.arange(103.0)[:, None]
     whole, parts = (statistics.summarise(np.array_split(rows, n), 103) for n in (1, 11))
     np.testing.assert_array_equal(whole.kept, parts.kept)

@@ -11,7 +11,7 @@ import pytest
 import mmjax
 from mmjax.devices import on_each
 from mmjax.experiment.correctors import method_of
-from mmjax.experiment.networks import build_trainer, flow_loss
+from mmjax.experiment.flow import build_trainer, flow_loss
 from mmjax.fields import field_arguments, precise
 from mmjax.nets import build_network, convolution
 from mmjax.nets.mlp import MLP

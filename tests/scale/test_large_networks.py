@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from mmjax.devices import spread
-from mmjax.experiment.networks import flow_loss
+from mmjax.experiment.flow import flow_loss
 from mmjax.fields import field_arguments
 from mmjax.nets.unet import UNet
 from mmjax.pretrained.network import NetworkFlow

@@ -116,7 +116,7 @@ def test_smooth_arrays_of_two_axes_are_fitted_through_a_pyramid(shape):
     noise = np.random.default_rng(0).standard_normal((1_000, *shape), np.float32)
     data = 2 + noise.cumsum(axis=1) / np.float32(np.sqrt(shape[0]))
     flow = swf.fit(data, key=KEY, particles=1_000, directions=3_000)
-    assert flow.legs[0].stage.grid < flow.legs[-1].stage.grid
+    assert flow.stages[0].stage.grid < flow.stages[-1].stage.grid
     ones = np.ones((1, data[0].size))
     model = Mixture(np.ones(1), 0 * ones, ones, np.zeros(()), np.zeros(()))
     found = mmjax.improve(Problem(model, model, shape).velocity, data, **SMALL | {"count": 1_200})

@@ -8,7 +8,7 @@ import mmjax
 from mmjax.correctors.affine import fit_affine
 from mmjax.correctors.denoiser import denoiser_displacement
 from mmjax.metrics.components import fit_components, fit_features
-from mmjax.metrics.frechet import fit_gaussian, frechet_distance
+from mmjax.metrics.distances import fit_gaussian, frechet_distance
 from mmjax.sampling.cost import count_flops
 from mmjax.sliced.pyramid import Stage
 from mmjax.sliced.stage import Points, blank_stage, fit_stage
@@ -63,8 +63,11 @@ def test_a_blank_leg_takes_the_arithmetic_of_a_fitted_one():
         Points(jnp.asarray(X.reshape(-1, 4, 4, 1)), jnp.arange(500) % 3),
         Stage((2, 2, 1), 2, 3),
     )
-    legs = fit_stage(images, images, stage, [0], options=MapOptions(8))[0], blank_stage(stage, 3, 8)
-    fields = (lambda t, x, classes, leg=leg: leg(Points(x, classes)).x for leg in legs)
+    stages = (
+        fit_stage(images, images, stage, [0], options=MapOptions(8))[0],
+        blank_stage(stage, 3, 8),
+    )
+    fields = (lambda t, x, classes, leg=leg: leg(Points(x, classes)).x for leg in stages)
     fitted, blank = (count_flops(field, (4, 4, 1), images.classes) for field in fields)
     assert fitted == blank > 0
 

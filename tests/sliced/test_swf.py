@@ -116,7 +116,7 @@ def test_an_interrupted_fit_resumes_to_the_same_samples(both, tmp_path, monkeypa
         run()
     for _ in range(2):
         np.testing.assert_array_equal(run(), both.inpaint(KEY, images, labels=asked))
-    assert len(fitted) == len(both.legs) + 1
+    assert len(fitted) == len(both.stages) + 1
     assert len(list(tmp_path.glob("*/*.safetensors"))) == 1
 
 
@@ -133,12 +133,12 @@ def test_stages_that_ran_ahead_of_the_saved_particles_or_are_lost_are_fitted_aga
             fit_both(workdir=tmp_path)
     for file in tmp_path.glob(f"*/{lost}.safetensors"):
         file.unlink()
-    assert eqx.tree_equal(fit_both(workdir=tmp_path).legs, both.legs)
+    assert eqx.tree_equal(fit_both(workdir=tmp_path).stages, both.stages)
 
 
 def test_no_stage_moves_a_known_pixel(both):
     start = both.space.start(jax.random.split(KEY, 400), images=flat_images(1, 400)[0])
-    for stage in both.legs:
+    for stage in both.stages:
         moves = np.asarray(stage(start).x - start.x)
         assert (moves[:, KNOWN].any(), moves[:, ~KNOWN].any()) == (False, True)
 

@@ -5,11 +5,21 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from mmjax.errors import UserError
+
 NETWORKS = ("flow", "score", "classifier", "guidance", "flow_corrector")
 
 
 def default_config() -> ConfigDict:
-    """Returns the settings that an experiment's config starts from. Unknown keys are refused."""
+    """Makes the config that an experiment starts from.
+
+    Returns:
+        A `ConfigDict` of every setting with its default. It refuses unknown keys.
+
+    Example:
+        >>> config = mmjax.default_config()
+        >>> config.data.source = "digits"
+    """
     settings = {
         "method": "marginal_matching",
         "seed": 0,
@@ -160,3 +170,37 @@ def shrink(config: ConfigDict) -> None:
     config.schedule.features = ""
     flow = config.flow.pretrained
     config.flow.pretrained = flow if ":" in flow or Path(flow).expanduser().exists() else ""
+
+
+def swf_config(
+    source: str, variants: tuple[str, ...], tasks: tuple[str, ...], **full: int
+) -> ConfigDict:
+    """Makes the config of a sliced-Wasserstein flow.
+
+    Args:
+        source: The data source.
+        variants: One of `tasks`, and "full" for the paper's sizes in place of a CPU's.
+        tasks: The tasks that this data allows, of "classes" and "inpainting".
+        **full: The `swf` settings of the variant "full".
+
+    Returns:
+        A `ConfigDict` of every setting.
+
+    Example:
+        >>> mmjax.swf_config("mnist", ("classes",), ("classes", "inpainting")).swf.task
+        'classes'
+    """
+    chosen = [variant for variant in variants if variant != "full"]
+    if len(chosen) > 1 or not set(chosen) <= set(tasks):
+        raise UserError(f"Its variants are full, smoke and one of: {', '.join(tasks)}.")
+    config = default_config()
+    config.method, config.data.source, config.batch_size = "swf", source, 2_000
+    config.swf.update(task=chosen[0] if chosen else "unconditional", ablation=not chosen)
+    config.swf.update(examples=20_000, particles=20_000)
+    config.evaluation.count = 5_000
+    if "full" in variants:
+        config.swf.update(full, examples=0)
+        config.evaluation.update(count=50_000, features="inception", reference="train")
+        # FID needs all the training images, and only inpainting needs any held out.
+        config.data.validation_fraction *= config.swf.task == "inpainting"
+    return config

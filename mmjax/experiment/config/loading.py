@@ -20,9 +20,18 @@ _CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 
 
 def load_config(spec: str | Path) -> ConfigDict:
-    """Loads a config file, or a packaged config by name, with any variants: `name:a,b`.
+    """Loads an experiment's config.
 
-    The variant `smoke` shrinks any config. Others are the arguments of its `get_config`.
+    Args:
+        spec: A .py file or the name of a packaged config, with any variants, as in `name:a,b`. The
+            variant `smoke` shrinks any config. Others are the arguments of its `get_config`.
+
+    Returns:
+        A `ConfigDict` of every setting.
+
+    Example:
+        >>> mmjax.load_config("moons:smoke").flow.train_steps
+        40
     """
     path, variants = _locate(str(spec))
     own = [variant for variant in variants if variant != "smoke"]

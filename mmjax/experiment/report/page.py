@@ -14,12 +14,11 @@ from matplotlib.figure import Figure
 
 from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
-from mmjax.experiment.metrics import stored_samples
-from mmjax.experiment.reference import find_copies
+from mmjax.experiment.metrics import find_copies, stored_samples
 from mmjax.experiment.report import pictures, plots, table
 from mmjax.experiment.workdir import PREVIEW
 from mmjax.search.trials import read_trials
-from mmjax.storage.samples import read_npz, to_picture
+from mmjax.storage.samples import read_npz, to_image
 from mmjax.storage.tensors import read_tensors
 from mmjax.training.log import read_history
 
@@ -163,5 +162,5 @@ def _panel(caption: str, content: Figure | Examples) -> _Panel:
     if isinstance(content, Figure):
         content.savefig(png, format="png", dpi=130)
     else:
-        to_picture(content).save(png, "PNG")
+        to_image(content).save(png, "PNG")
     return _Panel(caption, base64.b64encode(png.getvalue()).decode())
