@@ -8,12 +8,18 @@ import jax.numpy as jnp
 
 from mmjax.errors import UserError, look_up
 from mmjax.solvers.adams_bashforth import AdamsBashforth
+from mmjax.solvers.dpm_solver import DPMSolver
 from mmjax.solvers.interface import Solver
+from mmjax.solvers.ipndm import IPNDM
 from mmjax.solvers.runge_kutta import RK4, RK4_38, AdaptiveRungeKutta, RungeKutta
+from mmjax.solvers.unipc import UniPC
 
 SOLVERS: dict[str, Solver] = {
     "euler": RungeKutta(diffrax.Euler(), nfe_per_step=1),
     "ab2": AdamsBashforth(),
+    "dpmpp_2m": DPMSolver(),
+    "unipc": UniPC(),
+    "ipndm": IPNDM(),
     "midpoint": RungeKutta(diffrax.Midpoint(scan_kind="bounded"), nfe_per_step=2),
     "heun": RungeKutta(diffrax.Heun(scan_kind="bounded"), nfe_per_step=2),
     "rk4": RK4,
