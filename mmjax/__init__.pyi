@@ -6,13 +6,13 @@ from .experiment.comparison import compare as compare
 from .experiment.config.defaults import default_config as default_config
 from .experiment.config.loading import load_config as load_config
 from .experiment.config.swf import swf_config as swf_config
-from .experiment.frozen import load_flow as load_flow
 from .experiment.generation import generate as generate
 from .experiment.inversion import invert_data as invert_data
 from .experiment.pipeline import run as run
+from .experiment.pretrained import load_flow as load_flow
 from .experiment.saved import load as load
 from .experiment.sharing import share as share
-from .fitting.improve.search import improve as improve
+from .export.scheduler import DiffusersScheduler as DiffusersScheduler
 from .flows.adapters import classifier_free as classifier_free
 from .flows.adapters import reverse_time as reverse_time
 from .flows.couplings import couple as couple
@@ -23,6 +23,8 @@ from .flows.marginals import backward_marginals as backward_marginals
 from .flows.marginals import forward_marginals as forward_marginals
 from .flows.marginals import invert as invert
 from .flows.paths import interpolate as interpolate
+from .pytorch.flows import from_diffusers as from_diffusers
+from .pytorch.flows import from_torch as from_torch
 from .sampling.bounds import additive_bound as additive_bound
 from .sampling.bounds import growth_bound as growth_bound
 from .sampling.bounds import multiplicative_bound as multiplicative_bound
@@ -30,5 +32,6 @@ from .sampling.sampler import Sampler as Sampler
 from .sampling.sampler import sample as sample
 from .sampling.schedule import Correction as Correction
 from .sampling.schedule import Schedule as Schedule
+from .search.improve import improve as improve
 from .solvers import SOLVERS as SOLVERS
 from .solvers.interface import Solver as Solver

@@ -11,6 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from mmjax.errors import UserError
 from mmjax.fields import NO_CLASS, Batch, Field, Scalar, Time
 from mmjax.flows.flow import Flow, as_flow
 
@@ -48,6 +49,8 @@ def reverse_time(velocity: Field) -> Flow:
         >>> flow(0.25, 2.0)
         -1.5
     """
+    if as_flow(velocity).pipeline:
+        raise UserError("A pipeline's flow already has its noise at t = 0. Use it as it is.")
     return as_flow(velocity).wrapped(lambda field: Partial(_reversed, field))
 
 
@@ -71,6 +74,8 @@ def classifier_free(velocity: Field, scale: ArrayLike, null: PyTree = NO_CLASS) 
         >>> mmjax.sample(guided, x0, steps=4, cond=1).shape
         (64, 2)
     """
+    if as_flow(velocity).pipeline:
+        raise UserError("Guide a pipeline with from_diffusers(pipe, guidance_scale=...).")
     guided = as_flow(velocity).wrapped(lambda field: _Guided(field, scale, null))
     return replace(guided, nfe=2 * guided.nfe)
 
@@ -111,12 +116,12 @@ class DiffusionFlow(eqx.Module):
         self.network, self.prediction = network, prediction
         self.times = jnp.asarray(signal / (signal + noise))
 
-    def __call__(self, t: Time, x: Batch) -> Batch:
+    def __call__(self, t: Time, x: Batch, *cond: PyTree) -> Batch:
         known = self._known_time(t)
         timestep = jnp.interp(-known, -self.times, jnp.arange(len(self.times), dtype=float))
         signal, noise = jnp.stack([known, 1 - known]) / jnp.hypot(known, 1 - known)
         mixture = x / jnp.hypot(t, 1 - t)
-        out = self.network(timestep, mixture)
+        out = self.network(timestep, mixture, *cond)
         data, epsilon = PREDICTIONS[self.prediction](out, mixture, signal, noise)
         return data - epsilon
 
@@ -125,3 +130,42 @@ class DiffusionFlow(eqx.Module):
             first = jnp.maximum(self.times[-1], _EARLIEST_FOR_EPSILON)
             t = jnp.where(t < first, t + (1 - t / first) * _STAND_IN_FOR_ZERO, t)
         return jnp.clip(t, self.times[-1], self.times[0])
+
+
+class EDMFlow(eqx.Module):
+    """A network with the preconditioning of Karras et al. (2022), as a velocity.
+
+    The noise level sigma lies at t = 1 / (1 + sigma). Beyond the levels that the network knows, it
+    is asked about the nearest.
+
+    Attributes:
+        network: `network(log(sigma) / 4, x)`, before the scaling of its output.
+        time_range: The t of the highest noise level, and of the lowest.
+        sigma_data: The data's standard deviation, as the preconditioning assumes it.
+        sign: That of the output's weight in the denoised data.
+    """
+
+    network: Field
+    time_range: tuple[float, float] = eqx.field(static=True)
+    sigma_data: float = eqx.field(static=True)
+    sign: int = eqx.field(static=True)
+
+    def __call__(self, t: Time, x: Batch, *cond: PyTree) -> Batch:
+        known = jnp.clip(t, *self.time_range)
+        weights = jnp.stack([known * self.sigma_data, 1 - known])
+        signal, noise = weights / jnp.hypot(*weights)
+        mixture = x / jnp.hypot(t * self.sigma_data, 1 - t)
+        out = self.network(jnp.log((1 - known) / known) / 4, mixture, *cond)
+        # The preconditioning is a v-prediction of data / sigma_data, up to its sign.
+        data, epsilon = PREDICTIONS["v_prediction"](-self.sign * out, mixture, signal, noise)
+        return self.sigma_data * data - epsilon
+
+
+class RectifiedFlow(eqx.Module):
+    """A network that predicts noise - data at the timestep (1 - t)·`timesteps`, as a velocity."""
+
+    network: Field
+    timesteps: int = eqx.field(static=True)
+
+    def __call__(self, t: Time, x: Batch, *cond: PyTree) -> Batch:
+        return -self.network((1 - t) * self.timesteps, x, *cond)

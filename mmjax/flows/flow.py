@@ -7,7 +7,9 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jaxtyping import PyTree
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike, Float, Int, PyTree
 
 from mmjax.errors import UserError
 from mmjax.fields import Batch, Field, Time, hashable
@@ -23,6 +25,31 @@ def _identity(x: Any) -> Any:
 _UNCHANGED = jax.tree_util.Partial(_identity)
 
 
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """How a diffusers pipeline calls its network, which an exported scheduler must follow.
+
+    Attributes:
+        scheduler: The class name of the pipeline's own scheduler.
+        scheduler_config: That scheduler's settings.
+        adapt: Makes a velocity of `network(timestep, x)`. It is linear in x and in the output.
+        grid: Returns the times at which that scheduler takes a number of steps, and then 1.
+        time_range: The least and greatest t that a diffusion model knows. None for flow matching.
+        patch: The side of the squares of the state that the pipeline packs into tokens, or 0.
+    """
+
+    scheduler: str
+    scheduler_config: dict[str, Any]
+    adapt: Callable[[Field], Field]
+    grid: Callable[[int], Float[np.ndarray, " times"]]
+    time_range: tuple[float, float] | None = None
+    patch: int = 0
+
+    def noise_scale(self, t: ArrayLike) -> ArrayLike:
+        """The scale of the noise with which the pipeline would start at time t. It is 1 at 0."""
+        return 1.0 if self.time_range is None else (t**2 + (1 - t) ** 2) ** 0.5
+
+
 class Flow(eqx.Module):
     """A velocity that declares its cost, or that works on latents. It serves as any velocity does.
 
@@ -33,6 +60,9 @@ class Flow(eqx.Module):
             the traced program, which can't see inside a callback.
         encode: Maps a batch of examples to the states `x` that the velocity takes.
         decode: Maps a batch of states to examples. Samplers return decoded samples.
+        shape: The shape of one state, where it is known.
+        conditions: A batched pytree. Samples that are given no conditions take its rows in turn.
+        pipeline: The conventions of the diffusers pipeline that the flow comes from, if any.
 
     Example:
         >>> flow = mmjax.Flow(velocity, flops=1e9, encode=jnp.log, decode=jnp.exp)
@@ -46,6 +76,9 @@ class Flow(eqx.Module):
     flops: float | None = eqx.field(default=None, static=True)
     encode: Callable[[Any], Any] = _UNCHANGED
     decode: Callable[[Any], Any] = _UNCHANGED
+    shape: tuple[int, ...] | None = eqx.field(default=None, static=True)
+    conditions: PyTree | None = None
+    pipeline: Pipeline | None = eqx.field(default=None, static=True)
 
     def __check_init__(self) -> None:
         if not callable(self.velocity):
@@ -58,7 +91,13 @@ class Flow(eqx.Module):
             raise UserError("Give a flow both encode= and decode=, or neither.")
 
     def __call__(self, t: Time, x: Batch, *cond: PyTree) -> Batch:
+        if not cond and self.conditions is not None:
+            cond = (self.default_cond(np.arange(len(x))),)
         return self.velocity(t, x, *cond)
+
+    def default_cond(self, indices: Int[ArrayLike, " batch"]) -> PyTree | None:
+        """Returns the rows of `conditions` for the samples with these numbers."""
+        return jax.tree.map(lambda rows: jnp.asarray(rows)[indices % len(rows)], self.conditions)
 
     @property
     def has_latents(self) -> bool:

@@ -35,11 +35,13 @@ def cost_of(
     fields: Sequence[Field], flow: Flow, shape: tuple[int, ...], cond: PyTree | None
 ) -> float:
     """Returns the FLOPs of one call of each field, over those of one evaluation of the flow."""
+    cond = flow.conditions if cond is None else cond
     flops = sum(count_flops(field, shape, cond) for field in fields)
     return flops / flops_per_nfe(flow, shape, cond) if flops else 0.0
 
 
 def flops_per_nfe(flow: Flow, shape: tuple[int, ...], cond: PyTree | None) -> float:
+    cond = flow.conditions if cond is None else cond
     return flow.flops or max(count_flops(flow.velocity, shape, cond), 1) / flow.nfe
 
 

@@ -8,6 +8,7 @@ scan, where a CPU would run it many times slower.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
@@ -26,6 +27,9 @@ from mmjax.sampling.source import SourceDistribution
 from mmjax.solvers import get_solver
 from mmjax.solvers.integrate import advance, time_grid
 from mmjax.solvers.interface import Grid, Solver
+
+if TYPE_CHECKING:
+    from mmjax.export.files import Folder
 
 _NEEDS_KEY = "A correction with a nonzero beta adds noise, so it needs key=."
 
@@ -77,7 +81,9 @@ def sample(
         raise UserError("Give corrector= and schedule= together.")
     if corrector is not None and schedule is not None:
         corrections = [*schedule.corrections(corrector, len(grid) - 1, parallel), *corrections]
-    sampler = Sampler(velocity, np.shape(x0)[1:], grid, solver, tuple(corrections), parallel)
+    # Here x0 is a state at the grid's first time, which a pipeline's flow must not scale as noise.
+    flow = replace(as_flow(velocity), pipeline=None)
+    sampler = Sampler(flow, np.shape(x0)[1:], grid, solver, tuple(corrections), parallel)
     return sampler.from_noise(x0, key, cond=cond)
 
 
@@ -94,6 +100,7 @@ class Sampler:
         parallel: As in `sample`.
         source: What samples start from, and their conditions. By default, standard normal noise.
         restart: A multistep solver forgets its history at each correction.
+        budget: The cost that it was chosen for, if any. Its scheduler accepts that many steps.
 
     Example:
         >>> sampler = mmjax.Sampler(velocity, (2,), np.linspace(0, 1, 5), "midpoint")
@@ -109,6 +116,7 @@ class Sampler:
     parallel: bool = False
     source: SourceDistribution = field(default_factory=SourceDistribution)
     restart: bool = False
+    budget: float | None = None
 
     def __post_init__(self) -> None:
         last = self.steps - self.parallel
@@ -132,19 +140,40 @@ class Sampler:
         """Returns the samples that start from `x0`. Corrections that add noise need `key`."""
         x, cond = self._checked(x0, cond)
         keys = None if key is None else randomness.one_key_each(key, len(x))
-        return self.flow.decode(self.run(x, keys, cond=cond))
+        return self.flow.decode(self.run(self.noise_scale * x, keys, cond=cond))
 
     def invert(self, x1: BatchLike, *, cond: PyTree | None = None) -> Batch:
         """Solves the flow backwards from `x1` over the same grid, without corrections."""
         x, cond = self._checked(self.flow.encode(x1), cond)
-        return invert(self.flow.velocity, x, times=self.grid, solver=self.solver, cond=cond)
+        x = invert(self.flow.velocity, x, times=self.grid, solver=self.solver, cond=cond)
+        return x / self.noise_scale
+
+    def export(self, folder: "Folder") -> None:
+        """Writes this sampler as a scheduler for diffusers, and its times as plain lists.
+
+        Args:
+            folder: Gets `scheduler_config.json`, which `DiffusersScheduler.from_pretrained` reads,
+                and `schedule.json`. Only files of an earlier export are replaced.
+
+        Raises:
+            UserError: The solver is adaptive or not linear, the samples don't start from noise,
+                or a correction adds noise or is neither the denoiser nor `moments`.
+
+        Example:
+            >>> sampler.export("fast/")  # doctest: +SKIP
+            >>> pipe.scheduler = mmjax.DiffusersScheduler.from_pretrained("fast/")  # doctest: +SKIP
+        """
+        from mmjax.export.files import export_sampler
+
+        export_sampler(self, folder)
 
     def draw(
         self, key: PRNGKeyArray, indices: Int[ArrayLike, " batch"], cond: PyTree | None = None
     ) -> Batch:
         start = self.source.start(key, indices, self.shape, draw_cond=cond is None)
         cond = start.cond if cond is None else cond
-        return self.flow.decode(self.run(start.x, start.keys, cond=cond))
+        cond = self.flow.default_cond(indices) if cond is None else cond
+        return self.flow.decode(self.run(self.noise_scale * start.x, start.keys, cond=cond))
 
     def run(
         self,
@@ -205,7 +234,14 @@ class Sampler:
         x = as_state(x)
         if x.shape[1:] != self.shape:
             raise UserError(f"Expected a batch of examples of shape {self.shape}, not {x.shape}.")
+        cond = self.flow.default_cond(np.arange(len(x))) if cond is None else cond
         return x, self.source.checked(cond, len(x))
+
+    @property
+    def noise_scale(self) -> ArrayLike:
+        """The first state over the noise: 1, unless a pipeline's grid starts after t = 0."""
+        pipeline = self.flow.pipeline
+        return 1.0 if pipeline is None else pipeline.noise_scale(self.grid[0])
 
     @property
     def flow(self) -> Flow:

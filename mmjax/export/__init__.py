@@ -1,0 +1,1 @@
+"""Samplers as schedulers for diffusers. `scheduler`, `timesteps` and `table` import no JAX."""

@@ -1,0 +1,71 @@
+"""The two files of an export. Writing them needs neither PyTorch nor diffusers."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mmjax.errors import UserError
+from mmjax.export.extraction import adapter, extract_table, read_calls
+from mmjax.sampling.sampler import Sampler
+from mmjax.storage.files import atomic_write
+from mmjax.storage.paths import as_path
+
+Folder: TypeAlias = str | Path
+
+# By this entry an earlier export's files are known.
+_MARK = {"_class_name": "DiffusersScheduler"}
+
+
+def export_sampler(sampler: Sampler, folder: Folder) -> None:
+    folder, pipeline = as_path(folder), sampler.flow.pipeline
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Give export a folder.")
+    paths = [folder / "scheduler_config.json", folder / "schedule.json"]
+    for path in paths:
+        if path.exists() and not _is_exported(path):
+            raise UserError(f"{path} is not from an export, so it is kept. Give another folder.")
+    # With the stock scheduler's settings, any scheduler's from_config can take this one's config.
+    config = {
+        **(pipeline.scheduler_config if pipeline else {}),
+        "stock_scheduler": pipeline.scheduler if pipeline else None,
+        "table": extract_table(sampler).record(),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, content in zip(paths, [config, plain_schedule(sampler)], strict=True):
+        with atomic_write(path) as file:
+            file.write(json.dumps(_MARK | content, indent=2).encode() + b"\n")
+
+
+def plain_schedule(sampler: Sampler) -> dict[str, Any]:
+    """Returns the sampler's grid as the lists that stock schedulers and ComfyUI take.
+
+    There is a timestep for each step, and a sigma for each step and for the end.
+    """
+    grid, pipeline = np.asarray(sampler.grid, float), sampler.flow.pipeline
+    adapt, starts = adapter(sampler.flow), grid[:-1]
+    if pipeline and pipeline.time_range:
+        # These sigmas are noise over signal, which is infinite at t = 0. That step starts from
+        # the time that the network is asked about, unless that is beyond the next step's.
+        known = np.linspace(*pipeline.time_range, 4096)
+        first, *table = (call.timestep for call in read_calls(adapt, [0, *known]))
+        stand_in = known[np.argmin(np.abs(np.array(table) - first))]
+        starts = np.where((starts == 0) & (stand_in < grid[1]), stand_in, starts)
+        starts = np.unique(starts.clip(*pipeline.time_range))
+        times = np.append(starts, grid[-1])
+        sigmas = (1 - times) / times
+    else:
+        sigmas = 1 - grid
+    timesteps = [call.timestep for call in read_calls(adapt, starts)]
+    if pipeline and "beta_start" in pipeline.scheduler_config and pipeline.time_range:
+        timesteps = [round(timestep) for timestep in timesteps]
+    solver = sampler.solver if isinstance(sampler.solver, str) else type(sampler.solver).__name__
+    return {"solver": solver, "timesteps": timesteps, "sigmas": sigmas.tolist()}
+
+
+def _is_exported(path: Path) -> bool:
+    try:
+        return _MARK.items() <= json.loads(path.read_text()).items()
+    except (OSError, ValueError, AttributeError):
+        return False

@@ -1,0 +1,1 @@
+"""PyTorch modules and diffusers pipelines as flows. Only `flows` imports without PyTorch."""
