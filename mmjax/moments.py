@@ -72,6 +72,11 @@ def displacement(params: Params, x: AnyArray) -> AnyArray:
     return params["shift"] + _transform(params, scaled, inverse=True)
 
 
+def corrector(params: Params, t: AnyArray, x: AnyArray, *cond: Any) -> AnyArray:
+    """`displacement` as a corrector. Export knows it as `Partial(corrector, params)`."""
+    return displacement(params, x)
+
+
 def _transform(params: Params, x: AnyArray, inverse: bool = False) -> AnyArray:
     for axis in range(1, x.ndim):
         if (matrix := params.get(f"dct_{axis}")) is not None:

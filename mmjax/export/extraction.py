@@ -6,11 +6,9 @@ for the velocity and the correctors returns the next unit vector at each call.
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,11 +20,11 @@ from mmjax import moments
 from mmjax.correctors.denoiser import denoiser_displacement
 from mmjax.errors import UserError
 from mmjax.export.table import Call, Run, Table
-from mmjax.fields import Batch, Field, Time
+from mmjax.fields import Batch, Field, Time, bind
 from mmjax.flows.adapters import DiffusionFlow, EDMFlow, RectifiedFlow
-from mmjax.flows.flow import Flow, as_flow
+from mmjax.flows.flow import Flow
 from mmjax.sampling.sampler import Sampler
-from mmjax.sampling.schedule import is_zero
+from mmjax.sampling.schedule import Correction, is_zero
 from mmjax.sampling.source import SourceDistribution
 from mmjax.solvers import get_solver
 
@@ -105,22 +103,18 @@ def read_calls(adapt: Callable[[Field], Field], times: Any) -> list[Call]:
     return [Call(*row) for row in np.stack(columns, axis=1).tolist()]
 
 
-def _rebuilt(corrector: Any, flow: Flow, velocity: Field, match: Callable[..., Batch]) -> Field:
-    """Returns an exportable corrector of `flow` around a stand-in velocity or `match(params)`."""
-    method = getattr(corrector, "method", None)
-    if method == "moments":
-        params = {name: np.asarray(array, np.float32) for name, array in corrector.params.items()}
-        return partial(match, params)
-    if getattr(corrector, "func", None) is denoiser_displacement:
-        own, sigma = corrector.args
-        if not eqx.tree_equal(as_flow(own).velocity, flow.velocity):
-            raise UserError("A denoiser can be exported only if it calls the sampler's own flow.")
-        return Partial(denoiser_displacement, velocity, np.float64(sigma))
-    raise UserError(
-        f"The corrector {method or type(corrector).__name__!r} can't be exported: a scheduler has "
-        'only "denoiser" and "moments". Call improve with correctors=["denoiser", "moments"], or '
-        "draw samples with this sampler itself."
-    )
+def _parts(corrector: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Returns the function behind a corrector, fitted or not, and the arguments bound to it."""
+    field = getattr(corrector, "field", corrector)
+    return getattr(field, "func", None), getattr(field, "args", ())
+
+
+def _rebuilt(corrector: Field, velocity: Field, match: Callable[..., Batch]) -> Field:
+    """Returns an exportable corrector around a stand-in velocity, or as `match(params, t, x)`."""
+    function, arguments = _parts(corrector)
+    if function is denoiser_displacement:
+        return Partial(denoiser_displacement, velocity, np.float64(arguments[1]))
+    return partial(match, {name: np.asarray(a, np.float32) for name, a in arguments[0].items()})
 
 
 def _check_exportable(sampler: Sampler) -> None:
@@ -128,16 +122,35 @@ def _check_exportable(sampler: Sampler) -> None:
         raise UserError("An adaptive solver has no fixed timesteps. Export a fixed-step one.")
     if sampler.source.points is not None:
         raise UserError("A scheduler starts from noise, so export a sampler that has no source=.")
-    for each in sampler.corrections:
-        if each.step < sampler.steps and not (is_zero(each.beta) or is_zero(each.alpha)):
+    for each in (each for each in sampler.corrections if not is_zero(each.alpha)):
+        function, arguments = _parts(each.corrector)
+        if function not in (denoiser_displacement, moments.corrector):
+            raise UserError(
+                f"The corrector at step {each.step} can't be exported: a scheduler has only the "
+                'denoiser and moments. Call improve with correctors=["denoiser", "moments"], or '
+                "draw samples with this sampler itself."
+            )
+        if each.step < sampler.steps and not is_zero(each.beta):
             raise UserError("A correction that adds noise can't be exported. Set its beta to 0.")
+        if function is denoiser_displacement and not _is_own_flow(arguments[0], sampler):
+            raise UserError("A denoiser can be exported only if it calls the sampler's own flow.")
+
+
+def _is_own_flow(velocity: Field, sampler: Sampler) -> bool:
+    """Compares outputs where it must, since a corrector may hold the flow in a wrapper."""
+    if velocity is sampler.velocity or velocity is sampler.flow.velocity:
+        return True
+    start = sampler.source.start(jax.random.key(0), np.arange(2), tuple(sampler.shape))
+    cond = sampler.flow.default_cond(np.arange(2)) if start.cond is None else start.cond
+    own, other = (bind(each, cond)(jnp.array(0.6), start.x) for each in (sampler.flow, velocity))
+    return bool(jnp.linalg.norm(own - other) <= 1e-3 * jnp.linalg.norm(own))
 
 
 def _run(sampler: Sampler, velocity: Field, match: Callable[..., Batch], x: Any) -> np.ndarray:
     """Runs the sampler from the noise x, with stand-ins for its velocity and its moments."""
     corrections = tuple(
-        replace(each, corrector=_rebuilt(each.corrector, sampler.flow, velocity, match))
-        for each in jax.device_get(sampler.corrections)
+        Correction(each.step, _rebuilt(each.corrector, velocity, match), np.float64(each.alpha))
+        for each in sampler.corrections
         if not is_zero(each.alpha)
     )
     solver, grid = jax.device_get((sampler.solver, sampler.grid))
@@ -183,10 +196,7 @@ def _verify(table: Table, sampler: Sampler, adapt: Callable[[Field], Field]) -> 
     def network(xp: Any, timestep: Any, x: Any) -> Any:
         return xp.tanh(x + xp.sin(timestep)) / 2
 
-    def match(params: Params, t: Time, x: Batch) -> Batch:
-        return moments.displacement(params, x)
-
-    expected = _run(sampler, adapt(partial(network, jnp)), match, noise)
+    expected = _run(sampler, adapt(partial(network, jnp)), moments.corrector, noise)
     if not np.isfinite(expected).all():
         raise UserError("This sampler gives NaN or infinite values, so it is not exported.")
     run = Run(table, noise, np.asarray)

@@ -27,10 +27,11 @@ def export_sampler(sampler: Sampler, folder: Folder) -> None:
         if path.exists() and not _is_exported(path):
             raise UserError(f"{path} is not from an export, so it is kept. Give another folder.")
     # With the stock scheduler's settings, any scheduler's from_config can take this one's config.
+    # It passes over the names that start with an underscore.
     config = {
         **(pipeline.scheduler_config if pipeline else {}),
-        "stock_scheduler": pipeline.scheduler if pipeline else None,
-        "table": extract_table(sampler).record(),
+        "_stock_scheduler": pipeline.scheduler if pipeline else None,
+        "_table": extract_table(sampler).record(),
     }
     folder.mkdir(parents=True, exist_ok=True)
     for path, content in zip(paths, [config, plain_schedule(sampler)], strict=True):

@@ -41,7 +41,6 @@ class DiffusersScheduler(SchedulerMixin, ConfigMixin):
 
     Args:
         table: The sampler's coefficients, as `Sampler.export` writes them.
-        stock_scheduler: The class name of the scheduler that it replaces.
 
     Example:
         >>> pipe.scheduler = mmjax.DiffusersScheduler.from_pretrained("fast/")  # doctest: +SKIP
@@ -57,12 +56,23 @@ class DiffusersScheduler(SchedulerMixin, ConfigMixin):
         "FlowMatchEulerDiscreteScheduler",
     ]
 
-    def __init__(
-        self, table: dict[str, Any] | None = None, stock_scheduler: str | None = None
-    ) -> None:
+    _run: Run | None
+    # The noise that scale_model_input was given, and what it made of that.
+    _scaled: "tuple[torch.Tensor, torch.Tensor] | None"
+    _returned: Any
+    _repeats_first: bool
+
+    def __init__(self, table: dict[str, Any]) -> None:
         self._table = Table.from_record(table)
-        self.register_to_config(table=table, stock_scheduler=stock_scheduler)
+        self.register_to_config(_table=table)
         self.set_timesteps()
+
+    @classmethod
+    def from_config(cls, config: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        """Returns the scheduler of an exported config, or of another one's `config`."""
+        # Under a public name, a stock scheduler's from_config would print the table in a warning.
+        kwargs["table"] = config.get("_table")
+        return super().from_config(config, return_unused_kwargs, **kwargs)
 
     def __repr__(self) -> str:
         return f"DiffusersScheduler({len(self._table.calls)} timesteps)"
@@ -164,10 +174,7 @@ class DiffusersScheduler(SchedulerMixin, ConfigMixin):
         return SchedulerOutput(prev_sample=result) if return_dict else (result,)
 
     def _reset(self) -> None:
-        self._run: Run | None = None
-        # The noise that scale_model_input was given, and what it made of that.
-        self._scaled: tuple[torch.Tensor, torch.Tensor] | None = None
-        self._returned: Any = None
+        self._run = self._scaled = self._returned = None
         self._repeats_first = False
 
     def _start(self, noise: "torch.Tensor") -> Run:

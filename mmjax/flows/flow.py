@@ -45,7 +45,7 @@ class Pipeline:
     time_range: tuple[float, float] | None = None
     patch: int = 0
 
-    def noise_scale(self, t: ArrayLike) -> ArrayLike:
+    def noise_scale(self, t: Time | float) -> Time | float:
         """The scale of the noise with which the pipeline would start at time t. It is 1 at 0."""
         return 1.0 if self.time_range is None else (t**2 + (1 - t) ** 2) ** 0.5
 

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import torch
-from jax.tree_util import Partial
 from jaxtyping import PyTree
 
 from mmjax.errors import UserError
 from mmjax.fields import Batch, Field, Time, as_state
 from mmjax.pytorch.callback import ONE_AT_A_TIME, call_torch
+from mmjax.pytorch.compiled import Compiled
 from mmjax.pytorch.flops import counting_flops
 from mmjax.sampling.cost import declare_flops
 
@@ -47,8 +47,7 @@ class TorchModel:
         self._trials: dict[str, _Trial] = {}
 
     def field(self) -> Field:
-        # Compiled, so that calls outside jit share a program.
-        return Partial(partial(_with_arrays, jax.jit(self._traced)))
+        return Compiled.of(self._traced)
 
     def _traced(self, t: Time, x: Batch, *cond: PyTree) -> Batch:
         x = as_state(x)
@@ -68,7 +67,9 @@ class TorchModel:
         flops, time_dtype = self._trials[layout]
 
         def call(t: Time, *batched: PyTree) -> Batch:
-            return call_torch(partial(self._call, time_dtype), x.shape[1:], t, batched)
+            return call_torch(
+                lambda *given: self._call(time_dtype, *given), x.shape[1:], t, batched
+            )
 
         return declare_flops(call, flops)(jnp.asarray(t, x.dtype).reshape(()), x, *cond)
 
@@ -131,15 +132,6 @@ class TorchModel:
         weights = (each for each in chain(*tensors) if each.is_floating_point())
         like = next(weights, torch.empty(0, dtype=x.dtype, device="cpu"))
         return self._device or like.device, self._dtype or like.dtype
-
-
-def _with_arrays(field: Field, t: Time, x: Batch, *cond: PyTree) -> Batch:
-    if any(isinstance(leaf, torch.Tensor) for leaf in jax.tree.leaves((t, x, cond))):
-        raise UserError(
-            "A flow takes NumPy or JAX arrays, and gives its model tensors. "
-            "Pass tensor.cpu().numpy(), also for cond=."
-        )
-    return field(t, x, *cond)
 
 
 def _zeros_like_rows(rows: jax.Array) -> torch.Tensor:

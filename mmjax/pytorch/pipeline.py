@@ -114,14 +114,15 @@ def _latent_shape(
 
 def _guidance(family: Family, options: Options) -> float | None:
     """Returns the scale of classifier-free guidance, or None where the pipeline would use none."""
-    scale = getattr(options, family.guidance, 1)
-    if not (isinstance(scale, Real) and math.isfinite(scale)):
-        raise UserError(f"{family.guidance} must be a number, not {scale!r}.")
+    given = getattr(options, family.guidance, 1)
+    if not (isinstance(given, Real) and math.isfinite(given)):
+        raise UserError(f"{family.guidance} must be a number, not {given!r}.")
+    scale = float(given)
     if family.guidance == "true_cfg_scale" and options.negative_prompt is None:
         return None
     # Latent diffusion, which has no negative prompt, is the only one that guides below 1.
     below = family.embed and not hasattr(options, "negative_prompt")
-    return float(scale) if scale > 1 or (below and scale < 1) else None
+    return scale if scale > 1 or (below and scale < 1) else None
 
 
 def _conditions(
@@ -139,8 +140,9 @@ def _conditions(
         return (torch.arange(count + 1, device=options.device),), labels.astype(np.int32)
     if family.embed is None:
         return (), None
-    prompts = [options.prompt] if isinstance(options.prompt, str) else options.prompt
-    if not (np.iterable(prompts) and len(prompts) and all(isinstance(p, str) for p in prompts)):
+    several = np.iterable(options.prompt) and not isinstance(options.prompt, str)
+    prompts = list(options.prompt) if several else [options.prompt]
+    if not (prompts and all(isinstance(prompt, str) for prompt in prompts)):
         raise UserError(f"A {type(pipe).__name__} needs prompt=, a string or a list of strings.")
     negative = getattr(options, "negative_prompt", None)
     if not isinstance(negative, str | None):
@@ -161,7 +163,8 @@ def _rows(cond: tuple[Any, ...], embeddings: Embeddings) -> Any:
         if cond:
             raise UserError("This pipeline has no conditions, so it takes no cond=.")
         return None
-    rows, count = cond[0] if cond else None, len(embeddings[0]) - 1
+    rows: Any = cond[0] if cond else None
+    count = len(embeddings[0]) - 1
     whole = isinstance(rows, Tensor) and rows.dtype == torch.int64 and rows.ndim == 1
     if not (whole and ((rows >= NO_CLASS) & (rows < count)).all()):
         raise UserError(

@@ -60,11 +60,10 @@ def _stock(scheduler: Any) -> Any:
     """Returns the scheduler that an exported one replaced, or else `scheduler`."""
     if type(scheduler).__name__ != "DiffusersScheduler":
         return scheduler
-    stock = getattr(diffusers, scheduler.config.stock_scheduler or "", None)
+    stock = getattr(diffusers, scheduler.config.get("_stock_scheduler") or "", None)
     if not (isinstance(stock, type) and issubclass(stock, diffusers.SchedulerMixin)):
         raise UserError("This pipeline has an exported scheduler. Give it its own scheduler back.")
-    own = ("table", "stock_scheduler", "_class_name")
-    return stock.from_config({k: v for k, v in scheduler.config.items() if k not in own})
+    return stock.from_config(scheduler.config)
 
 
 def _beta_times(scheduler: Any, steps: int, known: np.ndarray) -> Float[np.ndarray, " steps"]:

@@ -1,16 +1,14 @@
 """A pipeline's autoencoder, between images and the latents that its network takes."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import jax
 import torch
-from jax.tree_util import Partial
 
 from mmjax.errors import UserError
 from mmjax.fields import Batch, BatchLike, as_state
 from mmjax.pytorch.callback import call_torch
+from mmjax.pytorch.compiled import Compiled
 from mmjax.pytorch.model import evaluating
 
 # An autoencoder's activations are far larger than its network's, so a batch goes through in parts.
@@ -39,20 +37,18 @@ class Autoencoder:
 
     def codec(self) -> dict[str, Any]:
         """Returns `Flow`'s arguments `encode` and `decode`."""
-        encode = partial(self._traced, self._encode, self._image, self._latent)
-        decode = partial(self._traced, self._decode, self._latent, self._image)
-        return {"encode": Partial(jax.jit(encode)), "decode": Partial(jax.jit(decode))}
+        return {
+            "encode": Compiled.of(self._traced_encode),
+            "decode": Compiled.of(self._traced_decode),
+        }
 
-    def _traced(
-        self, function: Callable, given: tuple[int, ...], made: tuple[int, ...], x: BatchLike
-    ) -> Batch:
-        x = as_state(x)
-        if x.shape[1:] != given:
-            raise UserError(
-                f"This pipeline's autoencoder takes a batch of shape {given}, channels first, not "
-                f"{x.shape}. For another size, give from_diffusers height= and width=."
-            )
-        return call_torch(lambda _, x: self._in_parts(function, x), made, (), x)
+    def _traced_encode(self, images: BatchLike) -> Batch:
+        images = _checked(images, self._image)
+        return call_torch(lambda _, x: self._in_parts(self._encode, x), self._latent, (), images)
+
+    def _traced_decode(self, latents: BatchLike) -> Batch:
+        latents = _checked(latents, self._latent)
+        return call_torch(lambda _, x: self._in_parts(self._decode, x), self._image, (), latents)
 
     def _in_parts(self, function: Callable, x: torch.Tensor) -> torch.Tensor:
         vae, rows = self._vae, max(1, _PIXELS_AT_ONCE // (self._image[1] * self._image[2]))
@@ -75,6 +71,16 @@ class Autoencoder:
     def _decode(self, x: torch.Tensor) -> torch.Tensor:
         latents = x * self._scale.to(x) + self._mean.to(x)
         return self._vae.decode(latents.to(self._vae.dtype)).sample
+
+
+def _checked(x: BatchLike, shape: tuple[int, ...]) -> Batch:
+    x = as_state(x)
+    if x.shape[1:] != shape:
+        raise UserError(
+            f"This pipeline's autoencoder takes a batch of shape {shape}, channels first, not "
+            f"{x.shape}. For another size, give from_diffusers height= and width=."
+        )
+    return x
 
 
 def _cast(module: torch.nn.Module, dtype: torch.dtype) -> None:

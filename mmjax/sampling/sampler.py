@@ -238,7 +238,7 @@ class Sampler:
         return x, self.source.checked(cond, len(x))
 
     @property
-    def noise_scale(self) -> ArrayLike:
+    def noise_scale(self) -> Scalar | float:
         """The first state over the noise: 1, unless a pipeline's grid starts after t = 0."""
         pipeline = self.flow.pipeline
         return 1.0 if pipeline is None else pipeline.noise_scale(self.grid[0])

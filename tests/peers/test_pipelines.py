@@ -1,9 +1,11 @@
 """Pipelines as flows, and exported samplers as their schedulers."""
 
 import copy
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 
 import diffusers
@@ -14,10 +16,9 @@ import torch
 from jax.tree_util import Partial
 
 import mmjax
-from mmjax import Correction, UserError
+from mmjax import Correction, UserError, moments
 from mmjax.correctors.denoiser import denoiser_displacement
 from mmjax.sampling.cost import flops_per_nfe
-from tests.exportable import Moments
 from tests.peers import tiny_pipelines as build
 from tests.peers.tiny_pipelines import tiny
 
@@ -69,7 +70,8 @@ def install(pipe, sampler, folder):
 
 def moments_for(shape):
     x, target = np.random.default_rng(0).standard_normal((2, 16, *shape))
-    return Moments.fit(x, 0.3 * (target + np.roll(target, 1, axis=3)) + np.linspace(0, 1, shape[2]))
+    target = 0.3 * (target + np.roll(target, 1, axis=3)) + np.linspace(0, 1, shape[2])
+    return Partial(moments.corrector, moments.fit(x, target))
 
 
 @pytest.fixture(scope="module")
@@ -102,8 +104,8 @@ def test_an_exported_scheduler_gives_the_samplers_images(name, tmp_path):
     family, options, _, nfe = FAMILIES[name]
     pipe = tiny(family)
     flow = mmjax.from_diffusers(pipe, **options)
-    denoiser, moments = Partial(denoiser_displacement, flow, 0.2), moments_for(flow.shape)
-    corrections = [(0, moments, 0.3), (2, denoiser, 0.5), (2, moments, 0.2), (3, moments, 0.8)]
+    denoiser, match = Partial(denoiser_displacement, flow, 0.2), moments_for(flow.shape)
+    corrections = [(0, match, 0.3), (2, denoiser, 0.5), (2, match, 0.2), (3, match, 0.8)]
     sampler = mmjax.Sampler(
         flow, flow.shape, GRID.clip(0.2), "unipc", tuple(Correction(*c) for c in corrections)
     )
@@ -207,7 +209,7 @@ def test_a_scheduler_is_saved_copied_and_swapped_as_others_are(ddpm_sampler, ddp
     ):
         pipe.scheduler = other
         assert_same_images(pipeline_images(pipe, {}, 4), expected)
-    loaded = diffusers.DDPMPipeline.from_pretrained(tmp_path, scheduler=other)
+    loaded = diffusers.DDPMPipeline.from_pretrained(tmp_path)
     assert_same_images(pipeline_images(loaded, {}, 4), expected)
     again = replace(ddpm_sampler, velocity=mmjax.from_diffusers(pipe))
     np.testing.assert_allclose(again.from_noise(noise((3, 8, 8))), expected, atol=1e-6)
@@ -273,6 +275,18 @@ def test_samples_take_the_prompts_in_turn_or_by_index():
     assert np.abs(in_turn[0] - second[0]).max() > 1e-3
     with pytest.raises(Exception, match="from 0 to 1 for each sample"):
         sampler(key, 2, cond=2).block_until_ready()
+
+
+def test_a_pipelines_weights_are_freed_with_its_flow():
+    pipe = build.ldm()
+    flow, weights = mmjax.from_diffusers(pipe), [weakref.ref(pipe.unet), weakref.ref(pipe.vqvae)]
+    del pipe
+    gc.collect()
+    images = mmjax.sample(flow, noise(flow.shape), steps=1, solver="ab2")
+    assert np.isfinite(mmjax.invert(flow, images, steps=1, solver="ab2")).all()
+    del flow
+    gc.collect()
+    assert [each() for each in weights] == [None, None]
 
 
 def test_guidance_doubles_the_nfe_and_not_the_flops_of_one():

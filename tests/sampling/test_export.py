@@ -11,12 +11,12 @@ import pytest
 from jax.tree_util import Partial
 
 import mmjax
-from mmjax import Correction, UserError
+from mmjax import Correction, UserError, moments
 from mmjax.correctors.denoiser import denoiser_displacement
 from mmjax.export.table import Run, Table
 from mmjax.flows.adapters import DiffusionFlow
+from mmjax.sampling.cost import declare_flops
 from mmjax.sampling.source import SourceDistribution
-from tests.exportable import Moments
 
 NOISE, TARGET = np.random.default_rng(0).standard_normal((2, 20, 2, 4, 4)).astype(np.float32)
 
@@ -40,14 +40,14 @@ class Damped(NamedTuple):
 
 
 PLAIN = mmjax.Sampler(velocity, (2, 4, 4), np.array([0, 0.2, 0.5, 0.7, 1]), "ab2")
-DENOISER = Partial(denoiser_displacement, velocity, 0.3)
-MOMENTS = Moments.fit(NOISE, 2 * TARGET + 1)
+DENOISER = Partial(denoiser_displacement, declare_flops(velocity, 100), 0.3)
+MOMENTS = Partial(moments.corrector, moments.fit(NOISE, 2 * TARGET + 1))
 MIXED = (Correction(0, MOMENTS, 0.5), Correction(2, DENOISER, 0.4), Correction(2, MOMENTS, 0.3))
 
 
 def exported(sampler, folder):
     sampler.export(folder)
-    return Table.from_record(json.loads((folder / "scheduler_config.json").read_text())["table"])
+    return Table.from_record(json.loads((folder / "scheduler_config.json").read_text())["_table"])
 
 
 @pytest.mark.parametrize(
