@@ -149,7 +149,7 @@ def _is_own_flow(velocity: Field, sampler: Sampler) -> bool:
 def _run(sampler: Sampler, velocity: Field, match: Callable[..., Batch], x: Any) -> np.ndarray:
     """Runs the sampler from the noise x, with stand-ins for its velocity and its moments."""
     corrections = tuple(
-        Correction(each.step, _rebuilt(each.corrector, velocity, match), np.float64(each.alpha))
+        Correction(each.step, _rebuilt(each.corrector, velocity, match), np.asarray(each.alpha))
         for each in sampler.corrections
         if not is_zero(each.alpha)
     )

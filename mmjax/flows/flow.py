@@ -97,7 +97,9 @@ class Flow(eqx.Module):
 
     def default_cond(self, indices: Int[ArrayLike, " batch"]) -> PyTree | None:
         """Returns the rows of `conditions` for the samples with these numbers."""
-        return jax.tree.map(lambda rows: jnp.asarray(rows)[indices % len(rows)], self.conditions)
+        return jax.tree.map(
+            lambda rows: jnp.asarray(rows)[jnp.mod(indices, len(rows))], self.conditions
+        )
 
     @property
     def has_latents(self) -> bool:

@@ -43,8 +43,9 @@ def call_torch(
         return call(shared, batched)
     # Otherwise each device would gather the whole batch, and have the model compute all of it.
     rows = PartitionSpec(mesh.axis_names)
-    specs = {"in_specs": (PartitionSpec(), rows), "out_specs": rows}
-    return jax.shard_map(call, mesh=mesh, check_vma=False, **specs)(shared, batched)
+    given = PartitionSpec(), rows
+    on_each = jax.shard_map(call, mesh=mesh, in_specs=given, out_specs=rows, check_vma=False)
+    return on_each(shared, batched)
 
 
 def _fill(function: Callable[..., torch.Tensor], context: Any, out: Any, *arguments: Any) -> None:

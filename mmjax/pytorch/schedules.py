@@ -60,8 +60,8 @@ def _stock(scheduler: Any) -> Any:
     """Returns the scheduler that an exported one replaced, or else `scheduler`."""
     if type(scheduler).__name__ != "DiffusersScheduler":
         return scheduler
-    stock = getattr(diffusers, scheduler.config.get("_stock_scheduler") or "", None)
-    if not (isinstance(stock, type) and issubclass(stock, diffusers.SchedulerMixin)):
+    stock: Any = getattr(diffusers, scheduler.config.get("_stock_scheduler") or "", None)
+    if diffusers.SchedulerMixin not in getattr(stock, "__mro__", ()):
         raise UserError("This pipeline has an exported scheduler. Give it its own scheduler back.")
     return stock.from_config(scheduler.config)
 
@@ -79,7 +79,8 @@ def _edm_times(scheduler: Any, steps: int) -> Float[np.ndarray, " steps"]:
 def _flow_times(
     scheduler: Any, steps: int, tokens: int, packs: bool
 ) -> Float[np.ndarray, " steps"]:
-    config, arguments = scheduler.config, {}
+    config = scheduler.config
+    arguments: dict[str, Any] = {}
     if config.get("use_dynamic_shifting"):
         # The shift's logarithm is linear in the number of tokens.
         lengths = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
