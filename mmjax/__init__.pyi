@@ -11,12 +11,14 @@ from .experiment.comparison import compare as compare
 from .experiment.config.defaults import default_config as default_config
 from .experiment.config.defaults import swf_config as swf_config
 from .experiment.config.loading import load_config as load_config
+from .experiment.config.swf import swf_config as swf_config
 from .experiment.generation import generate as generate
 from .experiment.inversion import invert_data as invert_data
 from .experiment.pipeline import run as run
 from .experiment.pretrained import load_flow as load_flow
 from .experiment.saved import load as load
 from .experiment.sharing import share as share
+from .export.scheduler import DiffusersScheduler as DiffusersScheduler
 from .flows.adapters import classifier_free as classifier_free
 from .flows.adapters import reverse_time as reverse_time
 from .flows.couplings import couple as couple
@@ -28,6 +30,8 @@ from .flows.marginals import invert as invert
 from .flows.paths import flow_matching_loss as flow_matching_loss
 from .flows.paths import interpolate as interpolate
 from .pretrained.families import MODEL_FAMILIES as MODEL_FAMILIES
+from .pytorch.flows import from_diffusers as from_diffusers
+from .pytorch.flows import from_torch as from_torch
 from .sampling.bounds import additive_bound as additive_bound
 from .sampling.bounds import growth_bound as growth_bound
 from .sampling.bounds import multiplicative_bound as multiplicative_bound
