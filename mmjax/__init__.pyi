@@ -11,7 +11,6 @@ from .experiment.comparison import compare as compare
 from .experiment.config.defaults import default_config as default_config
 from .experiment.config.defaults import swf_config as swf_config
 from .experiment.config.loading import load_config as load_config
-from .experiment.config.swf import swf_config as swf_config
 from .experiment.generation import generate as generate
 from .experiment.inversion import invert_data as invert_data
 from .experiment.pipeline import run as run

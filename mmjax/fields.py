@@ -28,6 +28,9 @@ Arguments: TypeAlias = tuple[ArrayLike, ...]
 Classes: TypeAlias = Int[Array, " batch"]
 NO_CLASS = -1
 
+# The transposes of a batch of images from [batch, channels, height, width], and back.
+TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
 Values = TypeVar("Values", jax.Array, np.ndarray)
 
 
@@ -97,6 +100,15 @@ def precise(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*arguments)
 
     return at_high_precision
+
+
+def transposed(field: Field, axes: tuple[int, ...]) -> Field:
+    """Returns `field` for batches that it takes once they are transposed by `axes`."""
+
+    def call(field: Field, t: Time, x: Batch, *cond: PyTree) -> Batch:
+        return field(t, x.transpose(axes), *cond).transpose(np.argsort(axes).tolist())
+
+    return Partial(call, field)
 
 
 def per_example(values: Values, x: BatchLike) -> Values:

@@ -23,6 +23,8 @@ from mmjax.experiment.workdir import REPORT, stored_config
 from mmjax.storage.compilations import keeping_compilations
 from mmjax.storage.paths import as_path
 
+_HOW_TO_USE = "Use it with: pipe.scheduler = mmjax.DiffusersScheduler.from_pretrained({!r})"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
@@ -85,11 +87,11 @@ def _run(flags: argparse.Namespace) -> None:
     for name, text in vars(flags).items():
         if name.startswith("config."):
             override(config, name.removeprefix("config."), text)
-    from mmjax.experiment.pretrained import missing_flow, names_function
+    from mmjax.experiment.pretrained import missing_flow, runs_code
 
-    # A stored config may be a stranger's, so a function that only it names is never imported.
+    # A stored config may be a stranger's, so code that only it names is never run.
     named_by_user = flags.config or flags.flow or "config.flow.pretrained" in vars(flags)
-    if names_function(config.flow.pretrained) and not named_by_user:
+    if not named_by_user and runs_code(config):
         raise missing_flow(config.flow.pretrained)
     print(as_text(mmjax.run(config, workdir, flow=flags.flow or None)))
     print(f"Report: {workdir / REPORT}")
@@ -108,6 +110,23 @@ def _share(flags: argparse.Namespace) -> None:
     print(f"Wrote {flags.out}. Draw from it with: mmjax generate --workdir={flags.out} --out=FILE")
 
 
+def _improve(flags: argparse.Namespace) -> None:
+    from mmjax.experiment.exporting import improve_pipeline
+
+    sampler = improve_pipeline(**_options(flags))
+    print(
+        f"{sampler.spec.solver_name} with {len(sampler.corrections)} corrections is in {flags.out}."
+    )
+    print(_HOW_TO_USE.format(flags.out))
+
+
+def _export(flags: argparse.Namespace) -> None:
+    from mmjax.experiment.exporting import export_run
+
+    export_run(**_options(flags))
+    print(f"Wrote {flags.out}. {_HOW_TO_USE.format(flags.out)}")
+
+
 def _compare(flags: argparse.Namespace) -> None:
     print(json.dumps(mmjax.compare(**_options(flags)), indent=2))
 
@@ -122,7 +141,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
         description="Marginal Matching: better samples from a frozen flow.",
         epilog="run is the default command, as in: mmjax --config=digits --config.seed=1",
     )
-    commands = parser.add_subparsers(required=True, metavar="{run,generate,invert,share,compare}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     run = commands.add_parser(
         "run",
@@ -166,9 +185,33 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     invert.add_argument("--batch-size", type=int, help="default: the run's")
     invert.add_argument("--overwrite", action="store_true", help="replace an existing file")
 
-    for command in (run, generate, invert):
+    improve = commands.add_parser(
+        "improve", help="fit a few-step scheduler to a diffusers pipeline"
+    )
+    improve.set_defaults(command=_improve)
+    improve.add_argument("model", help="the pipeline's folder, or its name on the Hugging Face hub")
+    improve.add_argument("--budget", type=float, required=True, help="network evaluations a sample")
+    improve.add_argument("--out", required=True, help="a folder for the scheduler")
+    improve.add_argument("--data", help="real images (default: the model's own many-step samples)")
+    improve.add_argument("--prompt", nargs="+", help="one or more, for a text-to-image model")
+    improve.add_argument("--negative-prompt", help="for all the prompts")
+    improve.add_argument("--guidance-scale", type=float, help="default: the pipeline's")
+    for side in ("height", "width"):
+        improve.add_argument(f"--{side}", type=int, help="in pixels (default: the pipeline's)")
+    improve.add_argument("--count", type=int, help="the samples to fit to (default: by the model)")
+    improve.add_argument("--batch-size", type=int, default=16, help="default: %(default)s")
+    improve.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    improve.add_argument("--workdir", help="a folder in which it resumes after a kill")
+
+    export = commands.add_parser("export", help="write a run's sampler as a diffusers scheduler")
+    export.set_defaults(command=_export)
+    export.add_argument("--workdir", required=True)
+    export.add_argument("--out", required=True, help="a folder for the scheduler")
+    export.add_argument("--row", help="a name in results.json (default: the one the run chose)")
+
+    for command in (run, generate, invert, export):
         command.add_argument(
-            "--flow", metavar="MODULE:FUNCTION", help="your own flow, for a workdir that used it"
+            "--flow", help="MODULE:FUNCTION, or a pipeline's name, for a workdir that used it"
         )
 
     share = commands.add_parser("share", help="copy what sampling needs, without your data")
@@ -199,14 +242,14 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     for name in ("channels", "sheet", "header", "decimal"):
         compare.add_argument(f"--{name}", default="", help=f"as the setting data.{name}")
 
-    for command in (run, generate, invert, share, compare):
+    for command in (run, generate, invert, improve, export, share, compare):
         cluster = command.add_argument_group("several processes")
         cluster.add_argument(
             "--distributed", action="store_true", help="join a Slurm, MPI or Cloud TPU cluster"
         )
         cluster.add_argument("--coordinator", help="or join these: the first one's HOST:PORT,")
         cluster.add_argument("--processes", type=int, help="their number,")
-        cluster.add_argument("--process-id", type=int, help="and this one's place, from 0")
+        cluster.add_argument("--process-id", type=int, help="and this one's index, from 0")
     return parser
 
 

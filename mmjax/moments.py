@@ -95,13 +95,19 @@ def _moments(dct: Params, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return _transform(dct, mean), squares / (len(x) - 1)
 
 
+def has_channels_first(shape: tuple[int, ...]) -> bool:
+    """Whether an image of `shape` is [channels, height, width], as in PyTorch."""
+    return len(shape) == 3 and (
+        shape[1] == shape[2] or (shape[0] != shape[1] and shape[0] <= shape[2])
+    )
+
+
 def _spatial_axes(shape: tuple[int, ...], channels_last: bool | None) -> tuple[int, ...]:
     """Returns the axes of a batch along which its images extend."""
     if len(shape) != 3:
         return ()
-    first, middle, last = shape
     if channels_last is None:
-        channels_last = middle != last and (first == middle or last < first)
+        channels_last = not has_channels_first(shape)
     return (1, 2) if channels_last else (2, 3)
 
 

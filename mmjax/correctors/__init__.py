@@ -5,6 +5,7 @@ from mmjax.correctors.denoiser import Denoiser
 from mmjax.correctors.flow import FlowCorrector
 from mmjax.correctors.guidance import ClassGuidance
 from mmjax.correctors.interface import CorrectorMethod
+from mmjax.correctors.moments import MomentsCorrector
 from mmjax.correctors.score import ScoreCorrector
 from mmjax.correctors.sliced import SlicedCorrector
 
@@ -14,6 +15,7 @@ CORRECTORS: dict[str, type[CorrectorMethod]] = {
     "guidance": ClassGuidance,
     "flow_corrector": FlowCorrector,
     "sliced": SlicedCorrector,
+    "moments": MomentsCorrector,
     "denoiser": Denoiser,
 }
 """The corrector methods by name. Add a `CorrectorMethod` to use it wherever these are used.

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from mmjax.fields import Batch, Field, Params, Time
+from mmjax.fields import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Batch, Field, Params, Time, transposed
 from mmjax.flows.flow import Flow
+from mmjax.metrics.scaling import is_channels_first
 from mmjax.sampling.cost import cost_of
 from mmjax.sampling.spec import SamplerSpec
 from mmjax.sliced.conditions import Conditions
@@ -63,6 +64,35 @@ class FitContext:
     def shape(self) -> tuple[int, ...]:
         """The shape of one `x`."""
         return self.data[0].shape[1:]
+
+    def with_channels_last(self) -> "FitContext":
+        """Returns this context for a method that needs images as [height, width, channels].
+
+        It is this context itself, unless examples have their channels first.
+        """
+        if not is_channels_first(self.shape):
+            return self
+
+        def moved(samples: Samples) -> Samples:
+            return samples[0].transpose(TO_CHANNELS_LAST), samples[1]
+
+        def train(network: Any, loss: Any, settings: Any, sides: Any, prepare: Any) -> PyTree:
+            def prepare_moved(rng: Any, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+                t, *rest = batch
+                states = (x.transpose(TO_CHANNELS_LAST) for x in rest[: len(sides)])
+                return prepare(rng, (t, *states, *rest[len(sides) :]))
+
+            return self.train(network, loss, settings, sides, prepare_moved, context.shape)
+
+        context = replace(
+            self,
+            flow=self.flow.wrapped(lambda velocity: transposed(velocity, TO_CHANNELS_FIRST)),
+            backward=lambda time: moved(self.backward(time)),
+            forward=lambda time: moved(self.forward(time)),
+            data=moved(self.data),
+            train=train,
+        )
+        return context
 
     def cost_of(self, corrector: Field) -> float:
         """Returns the FLOPs of one call of `corrector`, in evaluations of the flow."""
@@ -123,6 +153,25 @@ class CorrectorMethod:
     def simplified(self, params: Params) -> Params | None:
         """Returns the parameters of a simpler transport that `improve` should also try, if any."""
         return None
+
+
+@dataclass(frozen=True)
+class ChannelsLastMethod(CorrectorMethod):
+    """A method that is written for images with their channels last, and serves either layout."""
+
+    def fit(self, context: FitContext) -> Params:
+        params = self.fit_channels_last(context.with_channels_last())
+        return params | {"channels_first": is_channels_first(context.shape)}
+
+    def build(self, params: Params, flow: Flow) -> Field:
+        field = self.build_channels_last(params)
+        return transposed(field, TO_CHANNELS_LAST) if params.get("channels_first") else field
+
+    def fit_channels_last(self, context: FitContext) -> Params:
+        raise NotImplementedError
+
+    def build_channels_last(self, params: Params) -> Field:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)

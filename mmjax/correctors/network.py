@@ -13,11 +13,10 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from mmjax.correctors.interface import CorrectorMethod, FitContext
+from mmjax.correctors.interface import ChannelsLastMethod, FitContext
 from mmjax.correctors.transport import from_params, to_params
 from mmjax.devices import on_own_devices
 from mmjax.fields import NO_CLASS, Batch, Field, Params, Scalar, Time, field_arguments, precise
-from mmjax.flows.flow import Flow
 from mmjax.metrics.scaling import robust_spread
 from mmjax.nets import build_network, suits_unet
 from mmjax.sliced.conditions import Conditions
@@ -31,7 +30,7 @@ _MOST_FOR_SCALING = 2_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetworkCorrector(CorrectorMethod):
+class NetworkCorrector(ChannelsLastMethod):
     """The settings have the meanings of a config's network section.
 
     Attributes:
@@ -66,7 +65,7 @@ class NetworkCorrector(CorrectorMethod):
         """Does any work on a training batch that must be done on the host."""
         return batch
 
-    def fit(self, context: FitContext) -> Params:
+    def fit_channels_last(self, context: FitContext) -> Params:
         params = self._untrained(context)
         if self.standardise:
             marginals = (context.backward(n)[0] for n in range(len(context.times)))
@@ -82,12 +81,13 @@ class NetworkCorrector(CorrectorMethod):
         weights = context.train(network, precise(loss), asdict(self), self.sides, self.prepare)
         return params | {"weights": jax.device_get(weights)}
 
-    def build(self, params: Params, flow: Flow) -> Field:
+    def build_channels_last(self, params: Params) -> Field:
         conditions = from_params("conditions", params["conditions"])
         arrays = on_own_devices((params["weights"], params.get("scaling"), conditions))
         return Partial(precise(partial(self._displace, self.module(params))), *arrays)
 
     def cost(self, context: FitContext) -> float:
+        context = context.with_channels_last()
         return self._cost(self._untrained(context), context)
 
     def module(self, params: Params) -> nn.Module:

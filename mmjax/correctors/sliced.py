@@ -13,10 +13,9 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
 from mmjax.correctors import transport
-from mmjax.correctors.interface import CorrectorMethod, FitContext, Samples
+from mmjax.correctors.interface import ChannelsLastMethod, FitContext, Samples
 from mmjax.correctors.transport import Transport, from_params, to_params
 from mmjax.fields import Batch, Field, Params, Time
-from mmjax.flows.flow import Flow
 from mmjax.metrics.scaling import is_spatial
 from mmjax.processes import by_leader
 from mmjax.sliced.pyramid import Stage, as_grid, grid_for, level_stages, plan
@@ -33,7 +32,7 @@ _AFTER_FIRST_MARGINALS = ("stages", "affine", "last_marginals")
 
 
 @dataclass(frozen=True)
-class SlicedCorrector(CorrectorMethod):
+class SlicedCorrector(ChannelsLastMethod):
     """Fits a `Transport` at each time.
 
     Attributes:
@@ -49,7 +48,7 @@ class SlicedCorrector(CorrectorMethod):
     is_transport: ClassVar[bool] = True
     version: ClassVar[int] = 2
 
-    def fit(self, context: FitContext) -> Params:
+    def fit_channels_last(self, context: FitContext) -> Params:
         spatial, transports = is_spatial(context.data[0]), {}
         for index in range(len(context.times)):
             backward = context.backward(index)
@@ -71,7 +70,7 @@ class SlicedCorrector(CorrectorMethod):
             transports[str(index)] = to_params(fitted) | {"stages": stored}
         return {"times": np.float32(context.times), "transports": transports}
 
-    def build(self, params: Params, flow: Flow) -> Field:
+    def build_channels_last(self, params: Params) -> Field:
         fields = []
         for index in range(len(params["times"])):
             parts = params["transports"][str(index)]
@@ -80,6 +79,7 @@ class SlicedCorrector(CorrectorMethod):
         return fields[0] if len(fields) == 1 else Partial(_nearest_in_time, params["times"], fields)
 
     def cost(self, context: FitContext) -> float:
+        context = context.with_channels_last()
         return self._cost(context, *self._layout(context, context.data))
 
     def simplified(self, params: Params) -> Params:

@@ -32,19 +32,6 @@ Side = tuple[Float[np.ndarray, "count *shape"], PyTree]
 _ROUNDS = 2
 # In standard errors. More leaves real differences, and less fits the noise of small tables.
 _TOLERANCE = 1.0
-# The type of each part, by its stored name.
-_TYPES: dict[str, Any] = {
-    "transport": Transport,
-    "conditions": Conditions,
-    "centre": Centre,
-    "bias": Centre,
-    "scaling": Scaling,
-    "within": Scaling,
-    "modes": Modes,
-    "first_marginals": Maps,
-    "last_marginals": Maps,
-    "affine": Affine,
-}
 
 
 class Transport(NamedTuple):
@@ -211,7 +198,8 @@ def fit(
     source = jax.tree.map(itemgetter(balanced(*groups)), source)
     first = marginals(source.z)
     forward = _points(transport, source._replace(z=_match(first, source.z)), samples[0].shape)
-    backward, moved, fitted = _points(transport, target, data[0].shape), forward, []
+    backward, moved = _points(transport, target, data[0].shape), forward
+    fitted: list[FittedStage] = []
     for stage, points in fit_stages(
         forward, backward, stages, seed, options=options, on_step=on_step
     ):
@@ -272,6 +260,21 @@ def blank(
         affine=Affine(zeros(size), zeros(size, axes), zeros(axes, size)),
         last_marginals=still,
     )
+
+
+# The type of each part, by its stored name.
+_TYPES: dict[str, Any] = {
+    "transport": Transport,
+    "conditions": Conditions,
+    "centre": Centre,
+    "bias": Centre,
+    "scaling": Scaling,
+    "within": Scaling,
+    "modes": Modes,
+    "first_marginals": Maps,
+    "last_marginals": Maps,
+    "affine": Affine,
+}
 
 
 def to_params(part: Any) -> Any:

@@ -10,10 +10,11 @@ from jaxtyping import ArrayLike, Float
 from mmjax.data.repeats import first_occurrences
 from mmjax.errors import UserError
 from mmjax.evaluation.examples import FEWEST, Examples
+from mmjax.fields import TO_CHANNELS_LAST
 from mmjax.metrics.components import COMPONENTS, Rows, fit_features
 from mmjax.metrics.distances import Gaussian, fit_gaussian, frechet_distance, kernel_distance
 from mmjax.metrics.neighbours import precision_and_recall
-from mmjax.metrics.scaling import fit_scaling, is_spatial
+from mmjax.metrics.scaling import fit_scaling, is_channels_first, is_spatial
 from mmjax.sliced.conditions import fit_conditions
 from mmjax.sliced.means import fit_centre
 from mmjax.training.batching import DivergenceError
@@ -104,15 +105,15 @@ class Evaluator:
         self._features, self._batch_size = features, batch_size
         most = _MOST_EXAMPLES if features else max(_MOST_EXAMPLES, _MOST_NUMBERS // data.x[0].size)
         self.data, self.held_out = data.at_most(most), validation
-        self.spatial = is_spatial(x := self.data.x)
-        self.scaling = fit_scaling(x, self.spatial)
+        self.spatial = is_spatial(x := _channels_last(self.data.x))
+        self._scaling = fit_scaling(x, self.spatial)
         self._conditions, self._centre = fit_conditions(data.cond), None
         if data.cond is not None and not self.spatial:
             given = self._conditions.encode(self.data.cond, len(x))
             classes = len(self._conditions.class_codes)
-            self._centre = fit_centre(x.reshape(len(x), -1), given, classes)
+            self._centre = fit_centre(self.data.x.reshape(len(x), -1), given, classes)
             self._residual_scaling = fit_scaling(self._residuals(self.data))
-        self._limit = float(self.scaling.knee.max()) + 1
+        self._limit = float(self._scaling.knee.max()) + 1
         some = self.data.take(slice(_MOST_EXAMPLES))
         self._default = fit_features(self._clipped(self._standardised(some)[-1]))
         # The conditions weigh as much as all the features together.
@@ -130,6 +131,9 @@ class Evaluator:
 
     def describe(self, examples: Examples) -> Described:
         return self._joined(self._parts(examples))
+
+    def standardise(self, x: np.ndarray) -> np.ndarray:
+        return self._scaling.encode(_channels_last(x))
 
     def loss(self, samples: Examples) -> float:
         return self.objective(samples) if self.objective else self.distance("fd", samples)
@@ -176,7 +180,7 @@ class Evaluator:
         return parts._replace(features=features, default=default)
 
     def _standardised(self, examples: Examples) -> list[Float[np.ndarray, "count *shape"]]:
-        scaled = self.scaling.encode(examples.x)
+        scaled = self.standardise(examples.x)
         if self._centre is None:
             return [scaled]
         return [scaled, self._residual_scaling.encode(self._residuals(examples))]
@@ -203,6 +207,10 @@ class Evaluator:
                 "beyond the data's range."
             )
         return rows
+
+
+def _channels_last(x: np.ndarray) -> np.ndarray:
+    return x.transpose(TO_CHANNELS_LAST) if is_channels_first(x.shape[1:]) else x
 
 
 def _checked_objective(objective: Callable[..., float], samples: Examples) -> float:

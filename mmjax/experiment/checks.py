@@ -20,6 +20,7 @@ from mmjax.flows.fingerprint import fingerprint
 from mmjax.pretrained.families import UserFlow
 from mmjax.sampling.presets import PRESETS
 from mmjax.search.improve import check_settings
+from mmjax.search.problem import check_counts
 
 
 def check_config(config: ConfigDict) -> None:
@@ -41,7 +42,9 @@ def check_config(config: ConfigDict) -> None:
         _require("guidance" not in config.correctors, "improve can't be run with class guidance.")
         calls = 1 if config.sampler.guidance_scale == 1 else 2
         with explaining("Cannot improve"):
-            check_settings(calls, batch_size=config.batch_size, **config.improve)
+            section = config.improve
+            check_settings(calls, section.budget, section.solvers, section.correctors)
+            check_counts(section.count, config.batch_size)
     _require(
         config.flow.path != "schrodinger_bridge" or config.flow.path_sigma > 0,
         "flow.path=schrodinger_bridge needs a flow.path_sigma above 0.",

@@ -94,23 +94,23 @@ class ReferenceSet:
         return self._features.protocol | {"reference": reference}
 
     def metrics(self, examples: Subset) -> dict[str, float]:
-        found = distances(self._summarise(examples), self._statistics)
+        found = distances(self.summarise(examples), self._statistics)
         standard = self._features.is_fid(len(examples), len(self._reference))
         return found | ({"fid": found["fd"]} if standard else {})
 
     @cached_property
     def _statistics(self) -> Statistics:
         if self.protocol["features"] == PIXELS:
-            return self._summarise(self._reference)
+            return self.summarise(self._reference)
 
         def compute() -> Tensors:
-            gaussian, kept = self._summarise(self._reference)
+            gaussian, kept = self.summarise(self._reference)
             return {"gaussian": gaussian._asdict(), "kept": kept}
 
         stored = cached("statistics", self.protocol, compute)
         return Statistics(Gaussian(**stored["gaussian"]), stored["kept"])
 
-    def _summarise(self, examples: Subset) -> Statistics:
+    def summarise(self, examples: Subset) -> Statistics:
         def batches() -> Iterator[Examples]:
             for batch in examples.batches():
                 yield batch

@@ -105,7 +105,9 @@ def _prepare(
     classes = ClassList.of(splits.train) if is_conditional(config, *config.correctors) else None
     loaded = None
     if config.flow.pretrained:
-        loaded = find_flow(config.flow.pretrained, flow, **config.pretrained)
+        loaded = find_flow(
+            config.flow.pretrained, flow, pipeline=config.pipeline, **config.pretrained
+        )
         check_flow(config, splits, classes, loaded)
         check_meaning(config, columns, classes.names(data.label_names) if classes else (), loaded)
     # Rows are standardised only for a flow that was trained on them so.

@@ -1,6 +1,6 @@
 """Flows that are already trained: other people's, the user's own, and those of finished runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,12 +13,13 @@ from mmjax.data.units import Units
 from mmjax.errors import UserError, explaining
 from mmjax.experiment.config.loading import complete
 from mmjax.experiment.context import class_count
-from mmjax.experiment.workdir import CONFIG, IMPORTED, RESULTS, finished_results
+from mmjax.experiment.workdir import CONFIG, IMPORTED, RESULTS, finished_results, in_use
 from mmjax.fields import Field, field_arguments
 from mmjax.flows.fingerprint import fingerprint, same_fingerprint
 from mmjax.nets import build_network
 from mmjax.pretrained.families import FUNCTION_NAME, UserFlow, is_checkpoint, read_model
 from mmjax.pretrained.network import NetworkFlow
+from mmjax.pretrained.pipelines import needs_pytorch, read_pipeline, with_channels_last
 from mmjax.pretrained.torchcfm import read_torchcfm
 from mmjax.storage.paths import as_path
 from mmjax.storage.store import Store
@@ -68,7 +69,13 @@ def load_flow(
 
 
 def find_flow(
-    name: str, given: Field | str | None = None, *, ema: bool, heads: int, head_channels: int
+    name: str,
+    given: Field | str | None = None,
+    *,
+    ema: bool,
+    heads: int,
+    head_channels: int,
+    pipeline: Mapping[str, Any] = {},
 ) -> LoadedFlow:
     """Opens the flow called `name`. `given` is the user's own flow, where `name` stands for one."""
     path = as_path(name)
@@ -78,17 +85,39 @@ def find_flow(
             raise UserError("it is not a file, and ema and heads are for a torchcfm checkpoint.")
         if names_function(name):
             flow = UserFlow.load(name) if given is None else UserFlow.given(given)
-            return LoadedFlow(replace(flow, kind=name))
+            return LoadedFlow(_for_runs(name, flow))
         has_run = (path / CONFIG).exists() or (path / RESULTS).exists()
         if has_run and (path / "format.json").exists():
             return flow_of_run(path, finished_results(path), given)
-        if given is not None:
+        if given not in (None, name):
             raise needless_flow(name)
         if has_options:
             return LoadedFlow(
                 read_torchcfm(name, ema=ema, heads=heads, head_channels=head_channels)
             )
-        return LoadedFlow(read_model(name))
+        model = _read_model(name, pipeline)
+        return LoadedFlow(_for_runs(name, model) if isinstance(model, UserFlow) else model)
+
+
+def _read_model(name: str, pipeline: Mapping[str, Any]) -> NetworkFlow | UserFlow:
+    """Any `pipeline` setting that is in use makes it a diffusers pipeline in PyTorch."""
+    if not (options := in_use(**pipeline)):
+        return read_model(name)
+    options.pop("pytorch", None)
+    return UserFlow(name, read_pipeline(name, **options))
+
+
+def _for_runs(name: str, flow: UserFlow) -> UserFlow:
+    return UserFlow(name, with_channels_last(flow.field))
+
+
+def runs_code(config: ConfigDict) -> bool:
+    """Whether loading the config's flow imports a function, or builds a pipeline in PyTorch."""
+    name = config.flow.pretrained
+    if not name or is_checkpoint(name) or (as_path(name) / "format.json").exists():
+        return False
+    with explaining(f"Cannot load the flow {name}"):
+        return names_function(name) or bool(in_use(**config.pipeline)) or needs_pytorch(name)
 
 
 def names_function(name: str) -> bool:
@@ -98,8 +127,8 @@ def names_function(name: str) -> bool:
 
 def missing_flow(name: str) -> UserError:
     return UserError(
-        f"The run's flow is a function, which it calls {name!r:.100}, and a workdir never chooses "
-        "code to run. Pass your own again: --flow=module:function to a command, flow= to its "
+        f"The run's flow is code, which it calls {name!r:.100}, and a workdir never chooses code "
+        "to run. Pass it again: --flow=module:function or --flow=MODEL to a command, flow= to its "
         "Python function, or mmjax.load(workdir, velocity)."
     )
 
@@ -126,7 +155,11 @@ def flow_of_run(
     if "function" in inputs:
         if given is None:
             raise missing_flow(inputs["function"])
+        if isinstance(given, str) and not FUNCTION_NAME.fullmatch(given):
+            with explaining(f"Cannot load the flow {given}"):
+                given = _read_model(given, config.pipeline).velocity()
         flow, cond = UserFlow.given(given), fingerprint_classes(config, classes)
+        flow = _for_runs(flow.kind, flow)
         shape = state_shape(results)
         if check_flow and not same_fingerprint(
             fingerprint(flow.field, shape, cond), inputs["probe"]

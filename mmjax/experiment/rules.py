@@ -42,6 +42,8 @@ _SIZE: Rule = (lambda v: isinstance(v, int | float) and 0 <= v < math.inf, "a nu
 _RULES: dict[str, Rule] = {
     "method": _one_of(["marginal_matching", "swf"]),
     "swf.task": _one_of(TASKS),
+    "pipeline.*prompt": _TEXT,
+    "pipeline.width": _whole(0),
     "*.at_steps": _whole(-1),
     "flow.coupling": _one_of(COUPLINGS),
     "flow.path": _one_of(PATHS),

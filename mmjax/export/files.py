@@ -19,13 +19,7 @@ _MARK = {"_class_name": "DiffusersScheduler"}
 
 
 def export_sampler(sampler: Sampler, folder: Folder) -> None:
-    folder, pipeline = as_path(folder), sampler.flow.pipeline
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. Give export a folder.")
-    paths = [folder / "scheduler_config.json", folder / "schedule.json"]
-    for path in paths:
-        if path.exists() and not _is_exported(path):
-            raise UserError(f"{path} is not from an export, so it is kept. Give another folder.")
+    paths, pipeline = check_folder(folder), sampler.flow.pipeline
     # With the stock scheduler's settings, any scheduler's from_config can take this one's config.
     # It passes over the names that start with an underscore.
     config = {
@@ -33,10 +27,21 @@ def export_sampler(sampler: Sampler, folder: Folder) -> None:
         "_stock_scheduler": pipeline.scheduler if pipeline else None,
         "_table": extract_table(sampler).record(),
     }
-    folder.mkdir(parents=True, exist_ok=True)
     for path, content in zip(paths, [config, plain_schedule(sampler)], strict=True):
         with atomic_write(path) as file:
             file.write(json.dumps(_MARK | content, indent=2).encode() + b"\n")
+
+
+def check_folder(folder: Folder) -> list[Path]:
+    """Returns the paths of an export's files, unless they would replace other files."""
+    folder = as_path(folder)
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Give export a folder.")
+    paths = [folder / "scheduler_config.json", folder / "schedule.json"]
+    for path in paths:
+        if path.exists() and not _is_exported(path):
+            raise UserError(f"{path} is not from an export, so it is kept. Give another folder.")
+    return paths
 
 
 def plain_schedule(sampler: Sampler) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mmjax.fields import Values
+from mmjax.moments import has_channels_first
 
 Data = Float[np.ndarray, "count *shape"]
 
@@ -63,6 +64,11 @@ def robust_spread(data: Data) -> Float[np.ndarray, "*shape"]:
     distances = np.sort(np.abs(data - np.median(data, axis=0)), axis=0)
     ranks = len(data) - 1 - np.floor(0.32 * np.count_nonzero(distances, axis=0)).astype(int)
     return np.take_along_axis(distances, np.asarray(ranks)[None], axis=0)[0]
+
+
+def is_channels_first(shape: tuple[int, ...]) -> bool:
+    """Whether examples of `shape` may be images with their few channels before their sides."""
+    return has_channels_first(shape) and shape[0] <= _MAX_CHANNELS and shape[0] < shape[2]
 
 
 def is_spatial(data: Data) -> bool:

@@ -33,7 +33,7 @@ class Baselines:
     """Ranks plain samplers by the evaluator's loss against the training examples."""
 
     def __init__(self, problem: Problem, evaluator: Evaluator, store: Store) -> None:
-        self._nfe, self._scaling, self._store = problem.flow.nfe, evaluator.scaling, store
+        self._nfe, self._standardise, self._store = problem.flow.nfe, evaluator.standardise, store
         count = problem.counts.screening
         noise = SharedNoise(problem, {}, "plain", count)
         self._score = Trials(noise, evaluator.loss, Store(store.folder / "baselines")).score
@@ -104,7 +104,7 @@ class Baselines:
         return self._standardised(spec) - self._teacher
 
     def _standardised(self, spec: SamplerSpec) -> Float[np.ndarray, "paths size"]:
-        z = self._scaling.encode(self._paths.states(spec))
+        z = self._standardise(self._paths.states(spec))
         return z.reshape(len(z), -1)
 
     @cached_property

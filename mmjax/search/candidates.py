@@ -9,9 +9,11 @@ import numpy as np
 
 from mmjax.correctors.denoiser import Denoiser
 from mmjax.correctors.interface import Corrector, CorrectorMethod
+from mmjax.correctors.moments import MomentsCorrector
 from mmjax.correctors.sliced import SlicedCorrector
 from mmjax.evaluation.evaluator import Scores, allowed_detail
 from mmjax.evaluation.examples import Examples
+from mmjax.flows.flow import Flow
 from mmjax.sampling.spec import CorrectionSpec, SamplerSpec
 from mmjax.search.baselines import most_steps
 from mmjax.search.fitting import Fitter
@@ -36,10 +38,12 @@ _LEAST_GAIN = 0.02
 _log = logging.getLogger(__name__)
 
 
-def default_methods(spatial: bool, budget: float, nfe: int) -> list[CorrectorMethod]:
-    """The denoiser's noise levels suit images. A table gains more from another solver step."""
-    denoises = spatial and nfe <= _FOR_ONE * budget
-    return [SlicedCorrector(), *(Denoiser(sigma) for sigma in _DENOISER_SIGMAS if denoises)]
+def default_methods(flow: Flow, spatial: bool, budget: float) -> list[CorrectorMethod]:
+    """A pipeline gets only correctors that a scheduler can hold, so that its result is exported."""
+    transport = MomentsCorrector() if flow.pipeline else SlicedCorrector()
+    # The denoiser's noise levels suit images. A table gains more from another solver step.
+    denoises = spatial and flow.nfe <= _FOR_ONE * budget
+    return [transport, *(Denoiser(sigma) for sigma in _DENOISER_SIGMAS if denoises)]
 
 
 def propose(
@@ -114,7 +118,8 @@ def _tune(
         tuner = Tuner(
             trials,
             {name: each.method.alpha_range() for name, each in correctors.items()},
-            _BETAS,
+            # A scheduler adds no noise.
+            () if search.problem.flow.pipeline else _BETAS,
             _MOST_TUNED,
             least_gain=0 if objective else _LEAST_GAIN,
             affordable=lambda spec: search.cost(spec) <= budget,

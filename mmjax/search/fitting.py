@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache, partial
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from mmjax.processes import by_leader
 from mmjax.randomness import derive_seed, seed_of
 from mmjax.sampling.source import SourceDistribution
 from mmjax.sampling.spec import SamplerSpec
-from mmjax.search.problem import check_counts, encoded
+from mmjax.search.problem import check_counts, examples_of, paired_with
 from mmjax.sliced.conditions import Conditions, fit_conditions
 from mmjax.solvers.integrate import time_grid
 from mmjax.storage.marginal_store import MarginalStore
@@ -62,8 +61,8 @@ def fit_corrector(
     """Fits a corrector that moves a sampler's forward marginals towards the backward marginals.
 
     Args:
-        method: "score", "classifier", "guidance", "flow_corrector", "sliced" or "denoiser",
-            another name in `CORRECTORS`, or a `CorrectorMethod`.
+        method: "score", "classifier", "guidance", "flow_corrector", "sliced", "moments"
+            or "denoiser"; another name in `CORRECTORS`; or a `CorrectorMethod`.
         velocity: The frozen flow, `velocity(t, x)`.
         data: [examples, *shape], real examples in the flow's own space.
         key: The source of all randomness.
@@ -98,7 +97,7 @@ def fit_corrector(
     if not isinstance(solver, str) or (base.times[0], base.times[-1]) != (0, 1):
         raise UserError("Give a solver by its name in mmjax.SOLVERS, and times from 0 to 1.")
     fitted_steps = corrected_steps(method, at_steps or (), base.steps)
-    examples = encoded(flow, "data", data, cond, solve_batch_size).at_most(count)
+    examples = examples_of(flow, "data", data, cond, solve_batch_size).at_most(count)
     if len(examples.x) < FEWEST:
         raise UserError(f"A corrector needs {FEWEST} or more examples, not {len(examples.x)}.")
     if method.adds_classes:
@@ -107,7 +106,7 @@ def fit_corrector(
         flow = flow.wrapped(ignoring_cond)
     start = SourceDistribution(None, examples.cond)
     if source is not None:
-        paired = cond if np.shape(source)[:1] == np.shape(data)[:1] else None
+        paired = paired_with(source, cond)
         points = Examples.checked("source", source, paired).at_most(count)
         if points.x.shape[1:] != examples.x.shape[1:]:
             raise UserError(f"source has shape {points.x.shape}, and data {examples.x.shape}.")
@@ -157,7 +156,7 @@ class Fitter:
         return fit_context(
             self.flow,
             np.array(base.times)[list(steps)],
-            partial(self._marginals, base, steps),
+            partial(self.marginals, base, steps),
             self.data,
             fit_conditions(self.data.cond),
             count=self._paths("forward"),
@@ -169,9 +168,9 @@ class Fitter:
 
     def _paths(self, side: str) -> int:
         points = self.data.x if side == "backward" else self.source.points
-        return self.count if points is None else len(points)
+        return self.count if points is None else min(len(points), self.count)
 
-    def _marginals(self, base: SamplerSpec, steps: Sequence[int], side: str) -> Marginals:
+    def marginals(self, base: SamplerSpec, steps: Sequence[int], side: str) -> Marginals:
         key, shape = jax.random.key(derive_seed(self.seed, "forward")), self.data.x.shape[1:]
         backwards, count = side == "backward", self._paths(side)
         stage = self.store.stage(side, {"base": base.record(), "at_steps": steps})
@@ -203,7 +202,7 @@ def fit_context(
     name: str,
 ) -> FitContext:
     """`solve(side)` returns the "backward" or "forward" marginals. Training resumes in `folder`."""
-    marginals, example = cache(solve), field_arguments(data.x.shape[1:])
+    marginals = cache(solve)
 
     def train_network(
         network: nn.Module,
@@ -211,7 +210,9 @@ def fit_context(
         settings: Mapping[str, Any],
         sides: Sequence[str],
         prepare: Callable[..., tuple[Any, ...]] = lambda rng, batch: batch,
+        shape: tuple[int, ...] = data.x.shape[1:],
     ) -> PyTree:
+        example = field_arguments(shape)
         # A finished network needs no marginals, which users may have deleted for their size.
         if steps_done(folder) == settings["train_steps"]:
             return trained_weights(network, example, folder)
@@ -254,7 +255,9 @@ def get_method(method: str | CorrectorMethod, **settings: Any) -> CorrectorMetho
     known = {field.name: field for field in fields(method)}
     for name, value in settings.items():
         look_up(known, name, f"setting of {method_name(method)}")
-        if name in _POSITIVE and not (value is None or (isinstance(value, Real) and value > 0)):
+        if name in _POSITIVE and not (
+            value is None or (isinstance(value, int | float) and value > 0)
+        ):
             raise UserError(f"{name} must be above 0, not {value!r}.")
     return replace(method, **settings)
 
@@ -269,7 +272,7 @@ def corrected_steps(method: CorrectorMethod, at_steps: Sequence[int], last: int)
     """Returns the indices of the times to fit it for. In `at_steps`, -1 is the `last`."""
     at_steps = at_steps or ([last] if method.single_time else range(last + 1))
     if not all(isinstance(n, int) and -1 <= n <= last for n in at_steps):
-        raise UserError(f"at_steps must be from 0 to the sampler's {last} steps, or -1.")
+        raise UserError(f"at_steps must be from 0 to {last}, the sampler's steps, or -1.")
     steps = tuple(sorted({last if n == -1 else n for n in at_steps}))
     if method.single_time and len(steps) > 1:
         raise UserError("at_steps must name one time for this corrector.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import equinox as eqx
+import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from mmjax.correctors.interface import Corrector, CorrectorMethod
@@ -17,23 +18,28 @@ from mmjax.evaluation.evaluator import Evaluator, Extract
 from mmjax.fields import BatchLike, Field
 from mmjax.flows.flow import Flow, retraced
 from mmjax.randomness import seed_of
+from mmjax.sampling.cost import flops_per_nfe
 from mmjax.sampling.spec import SamplerSpec
 from mmjax.search.baselines import most_steps
 from mmjax.search.candidates import default_methods, propose
 from mmjax.search.fitting import Fitter, get_method, identity, method_name
-from mmjax.search.problem import check_counts, pose
+from mmjax.search.problem import check_counts, examples_of, pose
 from mmjax.search.result import ImprovedSampler, conditions_structure
 from mmjax.search.search import VERSION, Search
+from mmjax.search.teacher import teacher_samples
 from mmjax.solvers import FIXED_STEP, get_solver, solver_names
 from mmjax.storage.store import locked_stage
 from mmjax.training.batching import apply_in_batches
+
+_COUNT, _LEAST_COUNT = 20_000, 512
+_MOST_NUMBERS, _PIPELINE_FLOPS = 2**28, 1e13
 
 _log = logging.getLogger(__name__)
 
 
 def improve(
     velocity: Field,
-    data: BatchLike,
+    data: BatchLike | None = None,
     *,
     key: PRNGKeyArray,
     budget: float,
@@ -45,7 +51,7 @@ def improve(
     features: Extract | None = None,
     objective: Callable[..., float] | None = None,
     workdir: str | Path | None = None,
-    count: int = 20_000,
+    count: int | None = None,
     batch_size: int = 128,
 ) -> ImprovedSampler:
     """Finds the best sampler of a frozen flow that costs at most `budget` evaluations of it.
@@ -57,6 +63,8 @@ def improve(
     Args:
         velocity: The flow, `velocity(t, x)`, from noise at t = 0 to data at t = 1.
         data: [examples, *shape], floating-point examples of what the flow should generate.
+            Without it, the flow's own samples at many steps are the target, and `velocity` must be
+            a `Flow` with a `shape`, as `from_diffusers` returns.
         key: The source of all randomness.
         budget: The most that one sample may cost, in NFE, with the FLOPs of its corrections.
         cond: A batched pytree with each example's conditions, if the flow takes any.
@@ -66,15 +74,16 @@ def improve(
             By default, 15% of `data` is held out.
         solvers: Names in `SOLVERS` to choose from. "fixed_step" means all but the adaptive ones.
         correctors: What to try: names in `CORRECTORS`, methods with settings, or results of
-            `fit_corrector`. The default is "sliced", and for images also the flow as a denoiser.
-            With an empty list, the baseline is returned.
+            `fit_corrector`. The default is "sliced", or for a diffusers pipeline "moments", and for
+            images also "denoiser". With an empty list, the baseline is returned.
         features: Maps a NumPy batch of samples to [batch, features], in which samplers are compared
             by the Fréchet distance (FD). The default is the data's principal components.
         objective: Your own measure to minimise, in place of the FD. `objective(samples)`, or with
             conditions `objective(samples, cond)`, returns a number for a NumPy batch.
         workdir: A folder in which the search resumes after a kill.
         count: The samples, and the most examples, that correctors are fitted to. The time that the
-            search takes is in proportion to it.
+            search takes is in proportion to it. The default is 20,000, or fewer for large examples
+            and for a diffusers pipeline.
         batch_size: The most samples that are solved at once.
 
     Returns:
@@ -87,14 +96,26 @@ def improve(
         ((64, 2), True)
     """
     flow = retraced(velocity)
-    solvers = check_settings(flow.nfe, budget, count, batch_size, solvers, correctors)
+    solvers, seed = check_settings(flow.nfe, budget, solvers, correctors), seed_of(key)
+    check_counts(_COUNT if count is None else count, batch_size)
+    if data is None:
+        if not (shape := flow.shape or np.shape(source if source is not None else 0)[1:]):
+            raise UserError("Give data, or the shape of one x: mmjax.Flow(velocity, shape=...).")
+        count, cond = count or default_count(flow, shape), flow.conditions if cond is None else cond
+        sizes = {"count": count, "batch_size": batch_size, "seed": seed}
+        examples = teacher_samples(
+            flow, shape, cond, source, budget=budget, workdir=workdir, **sizes
+        )
+    else:
+        examples = examples_of(flow, "data", data, cond, batch_size)
+        count = count or default_count(flow, examples.x.shape[1:])
     problem, fitting_source = pose(
-        flow, data, cond, source, validation, count, batch_size, seed_of(key)
+        flow, examples, cond, source, validation, count, batch_size, seed
     )
     features, objective = (on_decoded(flow, each, batch_size) for each in (features, objective))
     evaluator = Evaluator(problem.data, problem.validation, features, batch_size, objective)
     if correctors is None:
-        correctors = default_methods(evaluator.spatial, budget, flow.nfe)
+        correctors = default_methods(flow, evaluator.spatial, budget)
     methods = _by_name(correctors, flow)
     try:
         conditions_structure(problem.data.cond)
@@ -129,15 +150,21 @@ def improve(
 
     _log.log(logging.INFO if findings.helped or not methods else logging.WARNING, "%s", findings)
     return ImprovedSampler.of(
-        chosen, flow, problem.shape, fitting_source, search.correctors, findings
+        chosen, flow, problem.shape, fitting_source, search.correctors, findings, budget
     )
+
+
+def default_count(flow: Flow, shape: tuple[int, ...]) -> int:
+    """Keeps a set of samples within 1 GB, and a pipeline's search within minutes on a GPU."""
+    count = min(_COUNT, _MOST_NUMBERS // math.prod(shape))
+    if flow.pipeline:
+        count = min(count, int(_PIPELINE_FLOPS / flops_per_nfe(flow, shape, None)))
+    return max(count, _LEAST_COUNT)
 
 
 def check_settings(
     nfe: int,
     budget: float,
-    count: int,
-    batch_size: int,
     solvers: Sequence[str],
     correctors: Sequence[Any] | None,
 ) -> list[str]:
@@ -148,7 +175,6 @@ def check_settings(
     least = nfe * min(look_up(per_step, name, "solver") for name in solver_names(solvers))
     if not (isinstance(budget, Real) and least <= budget < math.inf):
         raise UserError(f"budget must be a number from {least} up, for one step, not {budget!r}.")
-    check_counts(count, batch_size)
     if not isinstance(correctors, list | tuple | None):
         raise UserError(f'correctors must be a list, such as ["score"], not {correctors!r:.80}.')
     for each in correctors or ():

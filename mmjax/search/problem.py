@@ -63,28 +63,34 @@ class Problem:
 
 def pose(
     flow: Flow,
-    data: BatchLike,
-    cond: PyTree | None,
+    data: Examples,
+    source_cond: PyTree | None,
     source: BatchLike | None,
     validation: Any,
     count: int,
     batch_size: int,
     seed: int,
 ) -> tuple[Problem, SourceDistribution]:
-    """Checks and splits the arguments of `improve`. Also returns the source for fitting."""
+    """Splits the arguments of `improve`. Also returns the source that correctors are fitted on.
+
+    `source_cond` stays paired with `source`, if that has a point for each of its rows.
+    """
     if validation is not None:
-        if isinstance(validation, tuple) != (cond is not None):
+        is_pair = isinstance(validation, tuple)
+        if is_pair != (data.cond is not None) and flow.conditions is None:
             raise UserError(
                 "validation= is a pair (examples, conditions) with cond=, else a batch."
             )
-        held_x, held_cond = validation if cond is not None else (validation, None)
-        validation = encoded(flow, "validation", held_x, held_cond, batch_size)
-    training, held = _split(encoded(flow, "data", data, cond, batch_size), validation, count)
+        held_x, held_cond = validation if is_pair else (validation, None)
+        validation = examples_of(flow, "validation", held_x, held_cond, batch_size)
+    training, held = _split(data, validation, count)
     # All the classes, since a rare one may be missing from the training examples.
-    fitting = scoring = SourceDistribution(None, cond if are_classes(cond) else training.cond)
+    fitting = scoring = SourceDistribution(
+        None, data.cond if are_classes(data.cond) else training.cond
+    )
     parts = {"data": training, "validation": held}
     if source is not None:
-        paired = cond if np.shape(source)[:1] == np.shape(data)[:1] else None
+        paired = paired_with(source, source_cond)
         first, second = Examples.checked("source", source, paired).split(count)
         fitting, scoring = (
             SourceDistribution(each.x, training.cond if paired is None else each.cond)
@@ -112,10 +118,23 @@ def check_counts(count: int, batch_size: int) -> None:
             raise UserError(f"{name} must be a whole number from {lowest} up, not {value!r}.")
 
 
-def encoded(flow: Flow, name: str, x: BatchLike, cond: PyTree, batch_size: int) -> Examples:
+def examples_of(flow: Flow, name: str, x: BatchLike, cond: PyTree, batch_size: int) -> Examples:
     """Returns a user's examples, checked, in the space that the velocity works in."""
+    if cond is None and flow.conditions is not None:
+        if len(jax.tree.leaves(flow.conditions)[0]) > 1:
+            raise UserError(
+                f"This flow has several prompts or classes, so each example of {name} needs the "
+                "index of its own, as cond=."
+            )
+        cond = flow.default_cond(np.arange(np.shape(x)[0]))
     x = apply_in_batches(flow.encode, x, batch_size) if flow.has_latents else x
     return Examples.checked(name, x, cond)
+
+
+def paired_with(source: BatchLike, cond: PyTree) -> PyTree | None:
+    """Returns `cond` if it has a row for each point of `source`."""
+    same = all(np.shape(rows)[:1] == np.shape(source)[:1] for rows in jax.tree.leaves(cond))
+    return cond if same else None
 
 
 def _counts(count: int, flow: Flow, shape: tuple[int, ...], source: SourceDistribution) -> Counts:

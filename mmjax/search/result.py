@@ -54,6 +54,7 @@ class ImprovedSampler(Sampler):
         source: SourceDistribution,
         correctors: Mapping[str, Corrector],
         findings: Findings,
+        budget: float | None,
         known_by: Params | None = None,
     ) -> "ImprovedSampler":
         used = {each.corrector: correctors[each.corrector] for each in spec.corrections}
@@ -62,7 +63,7 @@ class ImprovedSampler(Sampler):
             cond = jax.tree.map(typical_rows, source.conditions)
             outputs = fingerprint(flow.velocity, shape, cond, must_be_finite=False)
             known_by = {"outputs": outputs, "conditions": _numbered(cond)}
-        parts = vars(spec.build(flow, shape, source, used))
+        parts: Params = vars(spec.build(flow, shape, source, used)) | {"budget": budget}
         return cls(**parts, findings=findings, spec=spec, correctors=used, _fingerprint=known_by)
 
     def save(self, path: str | Path, *, with_data: bool = False) -> None:
@@ -86,6 +87,7 @@ class ImprovedSampler(Sampler):
         saved = {
             "sampler": self.spec.record(),
             "shape": self.shape,
+            "budget": self.budget and float(self.budget),
             "findings": self.findings.record(),
             "correctors": correctors,
             "source": _source_params(source),
@@ -124,7 +126,14 @@ def load_improved(path: Path, velocity: Field, check_flow: bool = True) -> Impro
     has_rows = any(map(len, saved["source"]["conditions"].values()))
     findings = Findings.from_record(saved["findings"])
     return ImprovedSampler.of(
-        spec, flow, shape, source, correctors, findings, None if has_rows else known_by
+        spec,
+        flow,
+        shape,
+        source,
+        correctors,
+        findings,
+        saved["budget"],
+        None if has_rows else known_by,
     )
 
 

@@ -24,6 +24,7 @@ def read_sampler(path: Path) -> Params:
     return {
         "sampler": sampler | {"corrections": corrections},
         "shape": old["shape"],
+        "budget": None,
         "findings": _findings(old["findings"], bool(corrections)),
         "correctors": {
             each["corrector"]: _corrector(each["corrector"], old) for each in corrections

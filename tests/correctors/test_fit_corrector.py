@@ -159,7 +159,7 @@ def test_a_users_objective_is_minimised_but_buys_no_harm(score):
         ({"sigmas": 1}, "setting of score 'sigmas'.*sigma"),
         ({"sigma": -1}, "sigma must be above 0"),
         ({"train_steps": 0}, "train_steps must be above 0"),
-        ({"at_steps": [3]}, "from 0 to the sampler's 2 steps"),
+        ({"at_steps": [3]}, "from 0 to 2, the sampler's steps"),
         ({"method": "flow_corrector", "at_steps": [0, 1]}, "one time"),
         ({"method": "guidance"}, "needs cond="),
         ({"data": DATA[:5]}, "16 or more"),

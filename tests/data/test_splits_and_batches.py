@@ -12,6 +12,7 @@ from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.experiment.features import pixel_features
 from mmjax.experiment.metrics import ReferenceSet
+from mmjax.metrics.distances import frechet_distance
 
 
 def whole(array):
@@ -77,7 +78,8 @@ def test_a_large_npy_file_is_split_checked_and_measured_without_loading_it(tmp_p
     splits = split_source(read_source(tmp_path / "rows.npy"))
     splits.train.digest()
     features = pixel_features(Units.fit(splits.train, True))
-    fd = ReferenceSet(splits.train, features).metrics(splits.test)["fd"]
+    summarise = ReferenceSet(splits.train, features).summarise
+    fd = frechet_distance(summarise(splits.train).gaussian, summarise(splits.test).gaussian)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 0 < fd < 0.3

@@ -55,7 +55,7 @@ def refusal(capsys, *arguments):
         ("--config=moons --config.score.sigma=-1", "score.sigma must be above 0"),
         ("--config=moons --config.sampler.solver=rk45", "one of euler"),
         ("--config=moons --config.correctors=scor", "one of score, classifier"),
-        ("--config=moons --config.score.at_steps=9", "from 0 to sampler.steps"),
+        ("--config=moons --config.score.at_steps=9", "from 0 to 2, the sampler's steps"),
         ("--config=moons --config.schedule.presets=cifar10_score_1", "needs sampler.steps=10"),
         ("--config=moons --config.flow.net.kind=unet", "is for images"),
         ("--config=moons --config.data.validation_fraction=0", "Tuning needs"),

@@ -184,7 +184,7 @@ def test_one_channel_24x40_images_run_from_a_folder_to_a_report_and_back(tmp_pat
     page = (tmp_path / "run/report.html").read_text()
     assert "&lt;b&gt;&amp;photos" in page
     assert "<b>" not in page
-    assert page.count("src=") == page.count('src="data:image/png') == 13
+    assert page.count("src=") == page.count('src="data:image/png') == 14
 
     for out in ("pngs", "samples.npz"):
         mmjax.generate(tmp_path / "run", tmp_path / out, count=12)

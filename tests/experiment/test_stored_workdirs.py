@@ -41,6 +41,7 @@ def test_a_stored_workdir_gives_its_samples_and_trains_nothing_anew(name, tmp_pa
         redone and redone | {"forward", "backward", "samples", "metrics"}
     )
     assert all(again["networks"][k] == v for k, v in before["networks"].items() if k not in redone)
+    rows = {row["name"]: row | {"baseline": None} for row in again["rows"]}
     untuned = [row for row in before["rows"] if "+" not in row["name"] or "cifar10" in row["name"]]
-    assert all(row in again["rows"] for row in untuned if "fitted" not in row["name"])
+    assert all(rows[r["name"]] == r | {"baseline": None} for r in untuned if "times" not in r)
     assert all(path.exists() for path in stages)

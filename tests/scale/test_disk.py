@@ -90,6 +90,6 @@ def test_stages_samples_and_sliced_flows_are_kept_in_a_bucket(tensorflow, tmp_pa
     np.testing.assert_array_equal(read_npz(path), x)
 
     flow = mmjax.swf.fit(x, key=key, particles=50, directions=8, workdir="gs://bucket/swf")
-    (kept,) = fsspec.filesystem("memory").glob("/bucket/swf/*/*")
+    (kept,) = fsspec.filesystem("memory").glob("/bucket/swf/*/*.safetensors")
     np.testing.assert_array_equal(mmjax.swf.load(f"gs:/{kept}").sample(key, 4), flow.sample(key, 4))
     assert not list(tmp_path.iterdir())

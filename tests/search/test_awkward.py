@@ -106,7 +106,7 @@ def test_a_small_table_does_not_choose_a_solver_whose_samples_vary_too_little():
         return x @ axes * (t * variances - (1 - t)) / ((1 - t) ** 2 + t**2 * variances) @ axes.T
 
     options = SMALL | {"count": 2_000, "batch_size": 500, "solvers": ["euler", "midpoint"]}
-    found = mmjax.improve(velocity, rows, **options)
+    found = mmjax.improve(velocity, rows, correctors=[], **options)
     assert found.findings.solver == "midpoint"
     assert np.std(found(FRESH, 4_000), axis=0).min() > 0.9
 

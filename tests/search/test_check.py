@@ -114,9 +114,11 @@ def test_few_validation_rows_do_not_favour_samples_that_vary_too_little():
 def test_repeats_stay_on_one_side_of_every_split_and_a_point_mass_is_on_all():
     distinct = np.random.default_rng(0).standard_normal((300, 2), np.float32)
     rows = np.vstack([np.tile(distinct, (7, 1)), np.zeros((900, 2), np.float32)])
-    given = {"cond": None, "source": None, "count": 9_999, "batch_size": 1, "seed": 0}
+    given = {"source_cond": None, "source": None, "count": 9_999, "batch_size": 1, "seed": 0}
     flow = mmjax.Flow(lambda t, x: x)
-    problems = (pose(flow, rows, validation=v, **given)[0] for v in (None, rows[:50], rows + 0))
+    problems = (
+        pose(flow, Examples(rows), validation=v, **given)[0] for v in (None, rows[:50], rows + 0)
+    )
     of_a_run = [part[:] for part in split_source(Source(Dataset(rows)))]
     for parts in [of_a_run, *([p.data.x, p.validation.x] for p in problems)]:
         values = [set(part[:, 0].tolist()) - {0} for part in parts]

@@ -54,6 +54,14 @@ def default_config() -> ConfigDict:
             "mixed_precision": False,
         },
         "pretrained": {"ema": True, "heads": 0, "head_channels": 0},
+        "pipeline": {
+            "pytorch": False,
+            "prompt": "",
+            "negative_prompt": "",
+            "guidance_scale": 0.0,
+            "height": 0,
+            "width": 0,
+        },
         "sampler": {
             "solver": "midpoint",
             "steps": 4,
