@@ -239,7 +239,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     compare.add_argument(
         "--pixel-range", nargs=2, type=float, default=(), help="both sides' black and white"
     )
-    for name in ("channels", "sheet", "header", "decimal"):
+    for name in ("images", "channels", "sheet", "header", "decimal"):
         compare.add_argument(f"--{name}", default="", help=f"as the setting data.{name}")
 
     for command in (run, generate, invert, improve, export, share, compare):

@@ -13,8 +13,8 @@ from jaxtyping import Float, Real
 from mmjax.data.classes import check_spellings
 from mmjax.data.dataset import Dataset, Examples, Source, in_batches
 from mmjax.data.mapped import IN_MEMORY_BYTES, check_expansion, joined
-from mmjax.data.pixels import CHANNELS, as_uint8, channels_last, infer_pixel_range
-from mmjax.data.reading import Reading
+from mmjax.data.pixels import CHANNELS, NotImagesError, as_uint8, channels_last, infer_pixel_range
+from mmjax.data.reading import Reading, images_like
 from mmjax.errors import UserError, look_up
 
 _EXAMPLE_KEYS = ("samples", "images", "examples", "x_train", "x", "data")
@@ -56,7 +56,7 @@ def read_npz(path: Path, reading: Reading) -> Source:
             "examples. Save them, and only them, under the key 'examples'."
         )
 
-    def read(examples: str, labels: str | None) -> Dataset:
+    def read(examples: str, labels: str | None, reading: Reading) -> Dataset:
         classes = np.array(read_member(path, saved_as[labels])) if labels in saved_as else None
         array = read_member(path, saved_as[examples])
         # Images that `generate` wrote are read as saved, whatever the data's settings.
@@ -64,9 +64,9 @@ def read_npz(path: Path, reading: Reading) -> Source:
         as_saved = generated and array.shape[3] in CHANNELS
         return as_dataset(array, classes, Reading(channels="last") if as_saved else reading)
 
-    source = Source(
-        read(keys[0], labels), read("x_test", "y_test") if "x_test" in saved_as else None
-    )
+    train = read(keys[0], labels, reading)
+    like_train = reading._replace(images=images_like(train.images, train.examples.shape[1:]))
+    source = Source(train, read("x_test", "y_test", like_train) if "x_test" in saved_as else None)
     if keys != ["samples"] or "columns" not in saved_as:
         return source
     names, wanted = read_member(path, saved_as["columns"]).tolist(), list(reading.columns)
@@ -100,14 +100,14 @@ def as_dataset(
     reading: Reading = _DEFAULT_READING,
     names: Sequence[str] = (),
 ) -> Dataset:
-    """Reads arrays of 1 or 2 axes as rows, and arrays of 3 or 4 axes as images.
+    """Reads an array as uint8 images, or else as float32 in its own shape.
 
     `names` are the names of the columns, for error messages.
     """
-    if array.dtype.kind not in "biuf" or not 1 <= array.ndim <= 4 or array.size == 0:
+    if array.dtype.kind not in "biuf" or array.ndim == 0 or array.size == 0:
         raise UserError(
             f"it holds an array of {array.dtype} with shape {array.shape}. Save numbers of "
-            "shape [count, features] or [count, height, width, channels]."
+            "shape [count, ...], such as [count, features] or [count, height, width, channels]."
         )
     if labels is not None:
         if len(np.atleast_1d(labels)) != len(array):
@@ -119,15 +119,23 @@ def as_dataset(
         labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
         if labels.dtype.kind == "U":
             check_spellings(np.unique(labels).tolist())
-    if array.ndim > 2:
-        return Dataset(_images(array, reading), labels)
-    rows = array.reshape(len(array), -1)
-    if np.abs(_finite_range(rows)).max() >= _OVERFLOW:
+    if array.ndim > 2 and reading.images != "no":
+        try:
+            return Dataset(_images(array, reading), labels)
+        except NotImagesError:
+            # Integers, or a setting that is for images, suggest that images were meant.
+            if array.dtype.kind != "f" or reading.images or reading.pixel_range or reading.channels:
+                raise
+    return Dataset(_floats(array[:, None] if array.ndim == 1 else array, names), labels)
+
+
+def _floats(array: np.ndarray, names: Sequence[str]) -> Examples:
+    if np.abs(_finite_range(array)).max() >= _OVERFLOW:
         raise UserError("it holds values too large for float32. Change their units.")
-    if rows.dtype != np.float32:
-        _check_rounding(rows, names)
-        rows = _converted(rows, lambda batch: batch.astype(np.float32))
-    return Dataset(rows, labels)
+    if array.dtype == np.float32:
+        return array
+    _check_rounding(array.reshape(len(array), -1), names)
+    return _converted(array, lambda batch: batch.astype(np.float32))
 
 
 def _images(array: np.ndarray, reading: Reading) -> Examples:

@@ -11,7 +11,7 @@ from jaxtyping import Float32, Int, UInt8
 from mmjax.data.mapped import take_rows
 
 Examples: TypeAlias = (
-    UInt8[np.ndarray, "count height width channels"] | Float32[np.ndarray, "count features"]
+    UInt8[np.ndarray, "count height width channels"] | Float32[np.ndarray, "count *shape"]
 )
 
 _BATCH_BYTES = 16 * 2**20
@@ -21,7 +21,7 @@ class Dataset(NamedTuple):
     """Examples and their labels, as `load_data` returns them.
 
     Attributes:
-        examples: uint8 images [count, height, width, channels], or float32 rows [count, features].
+        examples: uint8 images [count, height, width, channels], or float32 [count, *shape].
         labels: [count], the class of each example. None if the source has no classes.
 
     Example:
@@ -32,6 +32,11 @@ class Dataset(NamedTuple):
 
     examples: Examples
     labels: Int[np.ndarray, " count"] | None = None
+
+    @property
+    def images(self) -> bool:
+        """Whether the examples are images. Floats never are, whatever their shape."""
+        return self.examples.dtype == np.uint8
 
 
 class Source(NamedTuple):

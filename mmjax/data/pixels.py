@@ -1,4 +1,4 @@
-"""Converts arrays of 3 or 4 axes to uint8 images, and refuses arrays that are not images."""
+"""Converts arrays of 3 or 4 axes to uint8 images, and tells them from other arrays."""
 
 import logging
 from collections.abc import Sequence
@@ -10,16 +10,20 @@ from mmjax.data.dataset import in_batches
 from mmjax.errors import UserError
 
 CHANNELS = (1, 3)
-_IF_NOT_IMAGES = (
-    "If they are not images, save them as rows, array.reshape(len(array), -1), which stay floats."
-)
+_IF_NOT_IMAGES = "If they are not images, set data.images=no, which keeps them as floats."
 # In grey levels. It covers the rounding of float16.
 _LEVEL_TOLERANCE = 0.15
 # Fractions of a pixel range: the largest gap to its ends, and the smallest standard deviation.
 _MAX_GAP, _MIN_CONTRAST = 0.02, 0.05
 _MIN_SIDE = 5
+# With no channel axis, [height, width] could be [time, features]. These sides suggest an image.
+_MIN_GREY_SIDE, _MAX_GREY_ASPECT = 16, 2
 
 _log = logging.getLogger(__name__)
+
+
+class NotImagesError(UserError):
+    """The array can't be read as images, and its shape doesn't suggest that it holds any."""
 
 
 def as_uint8(
@@ -32,9 +36,11 @@ def as_uint8(
 def channels_last(
     images: Real[np.ndarray, "count *shape"], channels: str
 ) -> Real[np.ndarray, "count height width channels"]:
+    if images.ndim > 4:
+        raise NotImagesError(f"its shape, {images.shape}, has too many axes. {_IF_NOT_IMAGES}")
     if images.ndim == 3:
         if channels != "none" and (channels or images.shape[2] == 3):
-            raise UserError(
+            raise NotImagesError(
                 f"its shape, {images.shape}, has no channel axis, or is one colour image. Save "
                 "images as [count, height, width, 3], or for grey ones set data.channels=none. "
                 + _IF_NOT_IMAGES
@@ -43,12 +49,12 @@ def channels_last(
     layouts = {"last": images, "first": images.transpose(0, 2, 3, 1)}
     fitting = [n for n in layouts if layouts[n].shape[3] in CHANNELS and channels in ("", n)]
     if not fitting:
-        raise UserError(
+        raise NotImagesError(
             f"images need 1 or 3 channels, {channels or 'first or last'}, but the shape is "
             f"{images.shape}. {_IF_NOT_IMAGES} Save images with transparency as PNG files."
         )
     if len(fitting) > 1:
-        raise UserError(
+        raise NotImagesError(
             f"in the shape {images.shape}, the channels could be first or last. "
             f"Set data.channels to one of those. {_IF_NOT_IMAGES}"
         )
@@ -72,8 +78,8 @@ def infer_pixel_range(
         if len(np.unique(as_uint8(distinct, ends))) == len(distinct) and _on_levels(pixels, ends):
             return ends
     # Rounding is lossy from here on, so both the shape and the values must look like images.
-    height, width = pixels.shape[1:3]
-    if min(height, width) >= _MIN_SIDE and (has_channel_axis or height == width):
+    short, long = sorted(pixels.shape[1:3])
+    if image_shaped := short >= _MIN_SIDE and (has_channel_axis or short == long):
         for black, white in ranges:
             gap, span = max(low - black, white - high), white - black
             if gap < _MAX_GAP * span and first.std(dtype=float) > _MIN_CONTRAST * span:
@@ -82,7 +88,8 @@ def infer_pixel_range(
                     *(black, white, _IF_NOT_IMAGES),
                 )
                 return black, white
-    raise UserError(
+    likely = image_shaped or (short >= _MIN_GREY_SIDE and long <= _MAX_GREY_ASPECT * short)
+    raise (UserError if likely else NotImagesError)(
         f"its pixels run from {low:g} to {high:g}, and are not clearly those of images in [0, 1], "
         "[-1, 1] or [0, 255]. For images, set data.pixel_range to the values of black and white, "
         f"such as -1,1. {_IF_NOT_IMAGES}"

@@ -13,6 +13,7 @@ class Reading(NamedTuple):
         image_size: Crops and resizes the images of a folder or of tfds to a square of this side.
         crop: The side of the central square that is cropped first. The default is the largest.
         max_side: Acts as `image_size` if a folder's images are larger than this or differ in size.
+        images: "yes" or "no": whether an array of 3 or more axes holds images.
         pixel_range: The values of black and white, in arrays and in images of more than 8 bits.
         channels: "first", "last" or "none": the position of an array's channel axis.
         sheet: The sheet of a workbook to read, by name or by number from 1.
@@ -27,6 +28,7 @@ class Reading(NamedTuple):
     image_size: int | None = None
     crop: int | None = None
     max_side: int = 0
+    images: str = ""
     pixel_range: Sequence[float] = ()
     channels: str = ""
     sheet: str | int = ""
@@ -38,6 +40,7 @@ class Reading(NamedTuple):
 
 
 _CHOICES = {
+    "images": ("yes", "no"),
     "channels": ("first", "last", "none"),
     "header": ("yes", "no"),
     "decimal": ("point", "comma"),
@@ -53,6 +56,8 @@ def checked_reading(**options: Any) -> Reading:
             raise UserError(f"data.{name} must be one of {', '.join(choices)}, not {value!r}.")
     if (ends := reading.pixel_range) and (len(ends) != 2 or ends[0] == ends[1]):
         raise UserError(f"data.pixel_range must be the values of black and white, not {ends}.")
+    if reading.images == "no" and (reading.pixel_range or reading.channels):
+        raise UserError("data.pixel_range and data.channels are for images, but data.images=no.")
     ids = reading.id_columns
     return reading._replace(id_columns=(ids,) if isinstance(ids, str | int) else tuple(ids))
 
@@ -60,6 +65,11 @@ def checked_reading(**options: Any) -> Reading:
 def columns_like(names: Sequence[str], shape: tuple[int, ...]) -> Sequence[str]:
     """Returns the `columns` option that matches a source with these column names and shape."""
     return names or [""] * (shape[0] if len(shape) == 1 else 0)
+
+
+def images_like(images: bool, shape: tuple[int, ...]) -> str:
+    """Returns the `images` option that matches another source, so that values can't decide it."""
+    return "yes" if images else "no" if len(shape) > 1 else ""
 
 
 def reading_options(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -48,19 +48,19 @@ _READ_ERRORS = (
 
 
 def load_data(source: str | Path, split: str | None = None, **options: Any) -> Dataset:
-    """Loads images or rows, with their labels, from a name or a path.
+    """Loads images, rows or float arrays, with their labels, from a name or a path.
 
     Args:
         source: A data set's name, `tfds:NAME`, or the path of an image folder, a .npy or .npz file,
             a table, or the original files of MNIST, CIFAR-10 or downsampled ImageNet.
         split: "train", "validation" or "test". By default, all examples in the source's order.
         **options: The `data` settings that say how to read the source: `image_size`, `crop`,
-            `max_side`, `pixel_range`, `channels`, `sheet`, `id_columns`, `label_column`, `header`
-            and `decimal`.
+            `max_side`, `images`, `pixel_range`, `channels`, `sheet`, `id_columns`, `label_column`,
+            `header` and `decimal`.
 
     Returns:
-        A `Dataset` of uint8 images [count, height, width, channels] or float32 rows [count,
-        features], with labels [count] or None.
+        A `Dataset` of uint8 images [count, height, width, channels] or float32 [count, *shape],
+        with labels [count] or None.
 
     Example:
         >>> images, labels = mmjax.load_data("digits")
@@ -98,6 +98,11 @@ def read_source(source: str | Path, **options: Any) -> Source:
     if for_tables and not (is_table or reading.columns):
         raise UserError(
             f"data.sheet, data.id_columns and data.label_column are for tables, not {source}."
+        )
+    if reading.images == "no" and found.train.images:
+        raise UserError(
+            f"{source} holds images, but floats are expected. Only an array in a .npy or .npz "
+            "file can be read as floats, with data.images=no."
         )
     shape = found.train.examples.shape[1:]
     if found.test is not None and found.test.examples.shape[1:] != shape:

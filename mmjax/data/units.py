@@ -11,45 +11,47 @@ from mmjax.errors import UserError
 
 # exp(88) is about the largest float32.
 _LARGEST_LOG = 88
+_MAX_CHANNELS = 16
 
 
 @dataclass(frozen=True)
 class Units:
     """example = centre + scale · x, or expm1(centre + scale · x) with `log1p`.
 
-    Images are then rounded to uint8.
+    `centre` and `scale` are nested lists that broadcast to `shape`. Images are rounded to uint8.
     """
 
     shape: tuple[int, ...]
-    centre: tuple[float, ...]
-    scale: tuple[float, ...]
+    centre: tuple[Any, ...]
+    scale: tuple[Any, ...]
     log1p: bool = False
+    images: bool = False
 
     @classmethod
     def fit(cls, data: Subset, standardise: bool, log1p: bool = False) -> "Units":
-        """Images go to [-1, 1]. With `standardise`, rows go to zero mean and unit variance."""
-        if len(data.example_shape) == 3:
-            return cls(data.example_shape, (127.5,), (127.5,))
+        """Images go to [-1, 1]. With `standardise`, floats go to zero mean and unit variance."""
+        if data.dataset.images:
+            return cls(data.example_shape, (127.5,), (127.5,), images=True)
         plain = cls(data.example_shape, (0.0,), (1.0,), log1p)
         if not standardise:
             return plain
+        pooled = _spatial_axes(data.example_shape)
         sums = (batch.sum(axis=0, dtype=float) for batch in map(plain.encode, data.batches()))
-        mean = np.sum(list(sums), 0) / len(data)
+        mean = np.sum(list(sums), 0).mean(pooled, keepdims=True) / len(data)
         squares = (((plain.encode(batch) - mean) ** 2).sum(axis=0) for batch in data.batches())
-        deviation = np.sqrt(np.sum(list(squares), 0) / len(data))
+        deviation = np.sqrt(np.sum(list(squares), 0).mean(pooled, keepdims=True) / len(data))
         return replace(plain, centre=tuple(mean.tolist()), scale=tuple(deviation.tolist()))
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Units":
         shape, centre, scale = (tuple(record[key]) for key in ("shape", "centre", "scale"))
-        return cls(shape, centre, scale, record.get("log1p", False))
+        images = record.get("images", len(shape) == 3)
+        return cls(shape, centre, scale, record.get("log1p", False), images)
 
     def record(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value}
-
-    @property
-    def images(self) -> bool:
-        return len(self.shape) == 3
+        # Stages are named by this record, in which three axes mean images unless it says otherwise.
+        record = {key: value for key, value in asdict(self).items() if value and key != "images"}
+        return record | ({"images": False} if len(self.shape) == 3 and not self.images else {})
 
     def encode(self, examples: Examples) -> Float32[np.ndarray, "batch *shape"]:
         if self.log1p:
@@ -57,8 +59,8 @@ class Units:
                 raise UserError(f"data.log1p is for values from 0 up, not {examples.min():g}.")
             examples = np.log1p(examples)
         # A constant column has scale 0: it encodes to 0, and decodes to its constant.
-        scale = np.array([value or 1 for value in self.scale], np.float32)
-        return (examples - np.array(self.centre, np.float32)) / scale
+        scale = np.array(self.scale, np.float32)
+        return (examples - np.array(self.centre, np.float32)) / np.where(scale, scale, 1)
 
     def decode(self, x: Float[ArrayLike, "batch *shape"]) -> Examples:
         centre, scale = np.array(self.centre, np.float32), np.array(self.scale, np.float32)
@@ -66,3 +68,13 @@ class Units:
         if self.log1p:
             return np.expm1(values.clip(0, _LARGEST_LOG))
         return np.clip(np.rint(values), 0, 255).astype(np.uint8) if self.images else values
+
+
+def _spatial_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the long axes of a shape that is clearly a grid with a few channels, or else ().
+
+    A convolution needs one scale over the grid. Elsewhere a scale for each coordinate is safer,
+    since a long axis may hold features in different units.
+    """
+    long = tuple(axis for axis, size in enumerate(shape) if size > _MAX_CHANNELS)
+    return long if 2 <= len(long) < len(shape) else ()

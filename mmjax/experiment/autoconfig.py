@@ -19,18 +19,17 @@ _log = logging.getLogger(__name__)
 
 def autoconfigure(config: ConfigDict, splits: Splits) -> None:
     """Chooses each network of kind "auto", and its width, depth and fold where those are 0."""
-    shape = splits.train.example_shape
+    shape, images = splits.train.example_shape, splits.train.dataset.images
     if config.flow.net.kind == AUTO and config.improve.budget and len(splits.validation) < FEWEST:
         _log.warning("improve is skipped: it needs %d validation examples or more.", FEWEST)
         config.improve.budget = 0.0
     for net in (config[name].net for name in NETWORKS if config[name].net.kind == AUTO):
-        if suits_unet(shape):
+        # Floats keep their layout, and one such as [4, 8, 8] has its channels first.
+        if suits_unet(shape) and (images or shape[0] == shape[1] or shape[2] < min(shape[:2])):
             widest = math.isqrt(_FOLDED_CHANNELS // shape[2])
             fold = min(math.ceil(max(shape[:2]) / _FOLDED_SIDE), widest)
             net.kind, sizes = "unet", {"width": 64, "depth": 1, "fold": fold}
         else:
-            net.kind, sizes = (
-                "mlp",
-                {"width": 128 if shape[0] <= 64 else 256, "depth": 4, "fold": 1},
-            )
+            size = shape[0] if images else math.prod(shape)
+            net.kind, sizes = "mlp", {"width": 128 if size <= 64 else 256, "depth": 4, "fold": 1}
         net.update({key: net[key] or size for key, size in sizes.items()})

@@ -113,18 +113,21 @@ def check_data(config: ConfigDict, splits: Splits, source: Splits | None) -> Non
             "Tuning needs at least 2 validation examples. Raise data.validation_fraction, "
             "or set schedule.max_corrections=0.",
         )
-    if len(splits.train.example_shape) == 3:
-        _require(not config.data.log1p, "data.log1p is for rows of numbers, not images.")
+    shape = splits.train.example_shape
+    if splits.train.dataset.images:
+        _require(not config.data.log1p, "data.log1p is for rows and float arrays, not images.")
     else:
-        for_images = {f"{n}.net.kind": config[n].net.kind == "unet" for n in _trained(config)}
-        for_images |= {
-            key: config[key]
-            for key in ("data.flip", "classifier.clip_final", "guidance.clip_final")
-        }
-        for key, used in for_images.items():
+        for key in ("data.flip", "classifier.clip_final", "guidance.clip_final"):
             _require(
-                not used, f"{key}={config[key]} is for images, but the data is rows of numbers."
+                not config[key],
+                f"{key}={config[key]} is for images, but the data is floats of shape {shape}.",
             )
+    for name in _trained(config):
+        _require(
+            config[name].net.kind != "unet" or len(shape) == 3,
+            f"{name}.net.kind=unet is for images and other examples of shape [height, width, "
+            f"channels], not {shape}. Use mlp.",
+        )
 
 
 def _check_source(config: ConfigDict, splits: Splits, source: Splits) -> None:
@@ -133,6 +136,10 @@ def _check_source(config: ConfigDict, splits: Splits, source: Splits) -> None:
         shapes[0] == shapes[1],
         f"flow.source has examples of shape {shapes[0]}, and data.source of {shapes[1]}. "
         "They must be the same.",
+    )
+    _require(
+        source.train.dataset.images == splits.train.dataset.images,
+        "Only one of flow.source and data.source was read as images. Set data.images to yes or no.",
     )
     _require(
         min(len(source.train), len(source.test)) >= 2,
@@ -148,6 +155,11 @@ def check_flow(
     wanted: tuple[int | None, ...]
     if loaded.units:
         wanted = loaded.units.shape
+        _require(
+            wanted != shape or loaded.units.images == splits.train.dataset.images,
+            f"{config.flow.pretrained} makes {'images' if loaded.units.images else 'floats'}, but "
+            f"{config.data.source} was not read as such. Set data.images as in that run.",
+        )
     elif isinstance(loaded.flow, UserFlow):
         wanted, flow = shape, loaded.flow.field
         state_shape = np.shape(flow.encode(np.zeros((1, *shape), np.float32)))[1:]
@@ -220,7 +232,7 @@ def _check_task(config: ConfigDict, splits: Splits) -> None:
     )
     _require(
         config.swf.task != "inpainting"
-        or (len(splits.train.example_shape) == 3 and len(splits.validation) > 0),
+        or (splits.train.dataset.images and len(splits.validation) > 0),
         "swf.task=inpainting needs images, and a data.validation_fraction of them to inpaint.",
     )
 

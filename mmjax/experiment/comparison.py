@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from mmjax.data.dataset import Subset
-from mmjax.data.reading import columns_like
+from mmjax.data.reading import columns_like, images_like
 from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
@@ -45,8 +45,9 @@ def compare(
     """
     look_up(dict.fromkeys(FEATURES), features, "features")
     source = read_source(reference, **options)
-    columns = columns_like(source.columns, source.train.examples.shape[1:])
-    of_samples = options | {"crop": None, "columns": columns}
+    shape = source.train.examples.shape[1:]
+    columns, images = columns_like(source.columns, shape), images_like(source.train.images, shape)
+    of_samples = options | {"crop": None, "columns": columns, "images": images}
     drawn = Subset.whole(read_source(samples, **of_samples).train)
     splits = split_source(source)
     real = look_up(splits._asdict(), split, "split") if split else Subset.whole(source.train)
@@ -73,6 +74,6 @@ def compare(
 def _standardised_precision_and_recall(samples: Subset, reference: Subset) -> dict[str, float]:
     """In a table's own units, its widest column alone would decide which rows are neighbours."""
     count = min(len(samples), len(reference), MAX_KEPT)
-    ours, real = (side.at_most(count)[:] for side in (samples, reference))
+    ours, real = (side.at_most(count)[:].reshape(count, -1) for side in (samples, reference))
     precision, recall = precision_and_recall(*map(fit_scaling(real).encode, (ours, real)))
     return {"precision": precision, "recall": recall}

@@ -74,7 +74,7 @@ def load_features(name: str, weights: str, train: Subset, units: Units) -> Featu
         if name == PIXELS:
             return pixel_features(units)
         if not units.images:
-            raise UserError("they are for images, and the data is rows of numbers.")
+            raise UserError(f"they are for images, and the data is floats of shape {units.shape}.")
         # Statistics go there after training, which is too late to learn that they can't.
         cache_folder().mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=cache_folder()).close()

@@ -69,7 +69,7 @@ def generate(
         raise UserError(f"{out} exists. Give another path, or pass --overwrite.")
     run = open_run(as_path(workdir), row, flow)
     if write is write_pngs and not run.units.images:
-        raise UserError("This run makes rows of numbers, not images. Give a .npz or a .csv.")
+        raise UserError("This run makes floats, not images. Give a .npz or a .csv.")
     if (images is None) == (run.config.method == "swf" and run.config.swf.task == "inpainting"):
         raise UserError("Give --images to a run that inpaints, and to no other.")
     if source is not None and not run.config.flow.source:

@@ -65,7 +65,7 @@ def invert_data(
         raise UserError("A sliced flow has no velocity, and can't be inverted.")
     if trace is not None:
         look_up(dict.fromkeys(TRACES), trace, "trace")
-        if run.config.flow.source or run.model.flow.has_latents or not all(run.units.scale):
+        if run.config.flow.source or run.model.flow.has_latents or not np.all(run.units.scale):
             raise UserError(
                 "A flow has no density if it starts from data or works on latents, "
                 "or if a column is constant."
@@ -100,7 +100,7 @@ def invert_data(
     if trace:
         arrays["nats"] -= np.log(np.broadcast_to(units.scale, units.shape)).sum()
         if units.log1p:
-            arrays["nats"] -= np.log1p(dataset.examples).sum(axis=1)
+            arrays["nats"] -= np.log1p(dataset.examples).reshape(len(x), -1).sum(axis=1)
         means["nats"] = float(arrays["nats"].mean())
         if units.images:
             means["bits_per_dim"] = -means["nats"] / (x[0].size * np.log(2))

@@ -48,7 +48,7 @@ def describe_data(run: Context) -> None:
         "Read %s: %s training, %s validation and %s test %s of shape %s%s.",
         run.config.data.source,
         *(f"{len(part):,}" for part in (train, validation, test)),
-        "images" if run.units.images else "rows",
+        "images" if run.units.images else "rows" if len(run.units.shape) == 1 else "float arrays",
         train.example_shape,
         f", in {len(run.classes.labels)} classes" if run.classes else "",
     )

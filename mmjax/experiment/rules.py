@@ -54,6 +54,7 @@ _RULES: dict[str, Rule] = {
     "schedule.grid_stride": (lambda value: 1 <= value <= 10, "from 1 to 10"),
     "diagnosis.count": (lambda value: value == 0 or 8 <= value <= 5_000, "0, or from 8 to 5,000"),
     "*.kind": _one_of([*NETS, AUTO]),
+    "data.images": _TEXT,
     "data.pixel_range": (lambda v: isinstance(v, int | float) and math.isfinite(v), "numbers"),
     "*.solver": _one_of(SOLVERS),
     "*.solvers": (lambda value: value in (FIXED_STEP, *SOLVERS), f"one of {', '.join(SOLVERS)}"),

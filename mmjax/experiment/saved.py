@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from mmjax.data.classes import ClassList, are_indices, by_name, name_of
 from mmjax.data.dataset import Dataset
-from mmjax.data.reading import columns_like, reading_options
+from mmjax.data.reading import columns_like, images_like, reading_options
 from mmjax.data.sources import read_source
 from mmjax.data.splits import load_split
 from mmjax.data.units import Units
@@ -132,6 +132,7 @@ def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -
     shape = run.units.shape
     options: dict[str, Any] = reading_options(run.config.data)
     options["columns"] = columns_like(run.columns, shape)
+    options["images"] = images_like(run.units.images, shape)
     if run.units.images:
         options |= {"image_size": shape[0] if shape[0] == shape[1] else 0, "max_side": 0}
     found = read_source(source, **options)
@@ -141,7 +142,7 @@ def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -
     if run.classes and labels is not None:
         labels = _as_the_run_labels(labels, found.label_names, run.classes, run.label_names)
     # A folder of grey pictures is read with one channel, even for a flow of three.
-    if examples.shape[1:] not in (shape, (*shape[:2], 1)):
+    if examples.shape[1:] not in (shape, (*shape[:2], 1) if run.units.images else shape):
         raise UserError(f"This run takes examples of shape {shape}, not {examples.shape[1:]}.")
     return Dataset(np.broadcast_to(examples, (len(examples), *shape)), labels)
 

@@ -198,22 +198,42 @@ def test_an_unnamed_first_column_of_measurements_is_not_dropped(tmp_path):
     "array",
     [
         1e-3 * UNIFORM.reshape(50, -1, 1),
-        1e-7 * UNIFORM,
         20 + 5 * UNIFORM.reshape(50, -1, 4),
         UNIFORM.reshape(50, -1, 2),
         UNIFORM.reshape(50, -1, 3),
         UNIFORM.reshape(50, 12, 8, 8)[:, :4],
-        100 * UNIFORM[..., 0],
-        np.where(UNIFORM > 0.999, UNIFORM, UNIFORM / 100),
+        UNIFORM.reshape(50, 8, 8, 12)[..., :4].astype(np.float16),
+        UNIFORM.reshape(50, 2, 3, 4, -1).astype(">f4"),
+        UNIFORM.reshape(50, 3, -1, 1),
         np.stack([UNIFORM[..., 0, 0] > 0.5, 1e-5 * UNIFORM[..., 0, 1]], axis=-1),
     ],
 )
 def test_floats_that_are_not_images_are_never_rounded_to_bytes(tmp_path, array):
     np.save(tmp_path / "x.npy", array)
-    with pytest.raises(UserError, match=r"not images.*reshape\(len\(array\), -1\)"):
+    examples = load_data(tmp_path / "x.npy").examples
+    np.testing.assert_array_equal(examples, array.astype(np.float32), strict=True)
+    with pytest.raises(UserError, match=r"not images.*data\.images=no"):
+        load_data(tmp_path / "x.npy", images="yes")
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        1e-7 * UNIFORM,
+        100 * UNIFORM[..., 0],
+        UNIFORM.reshape(50, 24, 32),
+        (UNIFORM.transpose(0, 3, 1, 2) - 0.45) / 0.22,
+        np.where(UNIFORM > 0.999, UNIFORM, UNIFORM / 100),
+        np.int16(1_000 * UNIFORM.reshape(50, -1, 3)),
+        IMAGES[None],
+    ],
+)
+def test_an_array_that_may_be_images_is_floats_only_when_the_user_says_so(tmp_path, array):
+    np.save(tmp_path / "x.npy", array)
+    with pytest.raises(UserError, match=r"not images.*data\.images=no"):
         load_data(tmp_path / "x.npy")
-    np.save(tmp_path / "x.npy", rows := array.reshape(len(array), -1))
-    np.testing.assert_array_equal(load_data(tmp_path / "x.npy").examples, np.float32(rows))
+    examples = load_data(tmp_path / "x.npy", images="no").examples
+    np.testing.assert_array_equal(examples, array.astype(np.float32), strict=True)
 
 
 def test_continuous_pixels_must_fill_their_range_or_be_given_one(tmp_path, caplog):

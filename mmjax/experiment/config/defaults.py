@@ -29,6 +29,7 @@ def default_config() -> ConfigDict:
             "image_size": 0,
             "crop": 0,
             "max_side": 0,
+            "images": "",
             "pixel_range": (),
             "channels": "",
             "sheet": "",

@@ -42,7 +42,7 @@ def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
     return environment.get_template("report.html.jinja").render(
         results=results,
         title=Path(results["config"]["data"]["source"]).name,
-        images=real.ndim == 4,
+        images=real.dtype == np.uint8,
         distance=table.distance_name(results),
         headline=table.columns(results, headline),
         every_row=table.columns(results, results["rows"]),
@@ -50,7 +50,7 @@ def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
         notes=table.notes(results),
         sliced=sliced,
         sample_groups=list((_sliced_groups if sliced else _sample_groups)(results, workdir, real)),
-        neighbours=[_neighbours(results, workdir, train)] if real.ndim == 4 else [],
+        neighbours=[_neighbours(results, workdir, train)] if real.dtype == np.uint8 else [],
         curves=[] if sliced else list(_curves(results, workdir)),
         diagnosis=_diagnosis(results, workdir) if "diagnosis" in results else None,
         studies=[_study(results, study) for study in results.get("studies", {}).values()],
@@ -62,7 +62,7 @@ def _sample_groups(
     results: dict[str, Any], workdir: Path, real: Examples
 ) -> Iterator[list[_Panel]]:
     """Yields the chosen sampler with real data, then each corrected one with its baseline."""
-    shown = _IMAGES_SHOWN if real.ndim == 4 else _POINTS_SHOWN
+    shown = _IMAGES_SHOWN if real.dtype == np.uint8 else _POINTS_SHOWN
     paths = {row["name"]: workdir / row["samples"] for row in results["rows"]}
 
     show = partial(_show, real)
@@ -74,7 +74,7 @@ def _sample_groups(
     for row in sorted(results["rows"], key=lambda row: row["name"] != results["chosen"]):
         if row["corrector"]:
             after, caption = read_npz(paths[row["name"]])[:shown], f"Change from {base}"
-            if real.ndim == 4:
+            if real.dtype == np.uint8:
                 change, gain = pictures.differences(before, after)
                 difference = show(f"{caption}, amplified {gain}x", change)
             else:
@@ -90,13 +90,13 @@ def _sliced_groups(
     paths = {row["name"]: workdir / row["samples"] for row in results["rows"]}
     drawn = (_show(real, name, read_npz(path)) for name, path in paths.items())
     yield [_show(real, "Real training data", real), *drawn]
-    if real.ndim == 4:
+    if real.dtype == np.uint8:
         grids, _ = read_tensors(paths[results["chosen"]].with_name(PREVIEW))
         yield [_panel(c, pictures.mosaic(np.concatenate(g), g.shape[1])) for c, g in grids.items()]
 
 
 def _show(real: Examples, caption: str, examples: Examples) -> _Panel:
-    if real.ndim == 4:
+    if real.dtype == np.uint8:
         return _panel(caption, pictures.mosaic(examples[:_IMAGES_SHOWN]))
     return _panel(caption, plots.scatter(examples[:_POINTS_SHOWN], real))
 

@@ -1,6 +1,6 @@
 """The report's curves and scatter plots."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby, zip_longest
 from typing import Any
 
@@ -125,11 +125,17 @@ def single_corrections(
 
 
 def scatter(
-    rows: Float[np.ndarray, "count features"],
-    real: Float[np.ndarray, "real features"],
-    before: Float[np.ndarray, "count features"] | None = None,
+    rows: Float[np.ndarray, "count *shape"],
+    real: Float[np.ndarray, "real *shape"],
+    before: Float[np.ndarray, "count *shape"] | None = None,
 ) -> Figure:
-    """Plots the first two columns over real data, with a line from `before` to each point."""
+    """Plots examples in a plane over real data, with a line from `before` to each point.
+
+    The plane is that of the first two columns of rows, or two principal components of arrays.
+    """
+    if real.ndim > 2:
+        project = _principal_components(real)
+        return scatter(project(rows), project(real), None if before is None else project(before))
     figure = Figure(figsize=(3.4, 3.4), layout="constrained")
     axes = figure.subplots()
     axes.plot(*_plane(real).T, ".", markersize=2, color="0.8")
@@ -138,6 +144,22 @@ def scatter(
     else:
         axes.plot(*_plane(rows).T, ".", markersize=1.5)
     return figure
+
+
+def _principal_components(
+    real: Float[np.ndarray, "count *shape"],
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns the projection on the first two principal components of standardised `real`."""
+    # Imported here because scikit-learn is slow to import.
+    from sklearn.utils.extmath import randomized_svd
+
+    mean, deviation = real.mean(axis=0), real.std(axis=0)
+
+    def standardised(x: np.ndarray) -> np.ndarray:
+        return ((x - mean) / np.where(deviation, deviation, 1)).reshape(len(x), -1)
+
+    *_, components = randomized_svd(standardised(real), 2, random_state=0)
+    return lambda x: standardised(x) @ components.T
 
 
 def _plane(rows: Float[np.ndarray, "count features"]) -> Float[np.ndarray, "count 2"]:
