@@ -13,10 +13,18 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
-from mmjax.data import images as decoding
 from mmjax.data.classes import check_spellings
 from mmjax.data.dataset import Dataset, Source
 from mmjax.data.decoded import decoded
+from mmjax.data.images import (
+    RGB,
+    as_rgb,
+    check_depth,
+    drop_colour_if_grey,
+    is_high_depth,
+    of_one_size,
+    value_range,
+)
 from mmjax.data.picture_files import SUFFIXES, read_image, upright_size
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
@@ -77,15 +85,15 @@ def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
             )
     ranges_16_bit, animations = [], []
 
-    def read(file: Path) -> tuple[Path, decoding.RGB]:
-        rgb = decoding.as_rgb(file, image := read_image(file), reading)
-        if decoding.is_high_depth(image) and not reading.pixel_range:
-            ranges_16_bit.append(decoding.value_range(image))
+    def read(file: Path) -> tuple[Path, RGB]:
+        rgb = as_rgb(file, image := read_image(file), reading)
+        if is_high_depth(image) and not reading.pixel_range:
+            ranges_16_bit.append(value_range(image))
         if image.info.get("animated"):
             animations.append(file)
         return file, rgb
 
-    def named() -> Iterator[tuple[Path, decoding.RGB]]:
+    def named() -> Iterator[tuple[Path, RGB]]:
         if files[0].stat().st_size < _MIN_BYTES_FOR_THREADS:
             yield from map(read, files)
             return
@@ -94,17 +102,17 @@ def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
                 yield from decoders.map(read, files[start : start + _DECODED_AT_ONCE])
 
     def parts() -> Iterator[Dataset]:
-        yield from (Dataset(image[None]) for image in decoding.of_one_size(named(), len(files)))
+        yield from (Dataset(image[None]) for image in of_one_size(named(), len(files)))
         # Checked inside the generator, so that refused images never reach the cache.
         if ranges_16_bit:
-            decoding.check_depth(ranges_16_bit)
+            check_depth(ranges_16_bit)
             _log.warning(
                 "Images with 16 bits were scaled to 8 bits, %d in all.", len(ranges_16_bit)
             )
         if animations:
             _log.warning("Animations, such as %s, give only their first frame.", min(animations))
 
-    return decoding.drop_colour_if_grey(decoded(files, reading, parts()).examples)
+    return drop_colour_if_grey(decoded(files, reading, parts()).examples)
 
 
 def _test_mask(names: list[tuple[str, ...]]) -> Bool[np.ndarray, " count"] | None:
