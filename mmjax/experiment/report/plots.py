@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from mmjax.experiment.report.table import study_rows
+from mmjax.metrics.components import leading_axes
 from mmjax.sampling.spec import SamplerSpec
 
 TIMES_SHOWN = 6
@@ -134,8 +135,9 @@ def scatter(
     The plane is that of the first two columns of rows, or two principal components of arrays.
     """
     if real.ndim > 2:
-        project = _principal_components(real)
-        return scatter(project(rows), project(real), None if before is None else project(before))
+        # The examples that components were fitted to spread further along them than any others.
+        project = _principal_components(real[::2])
+        return scatter(*(project(x[1::2]) for x in (rows, real, before) if x is not None))
     figure = Figure(figsize=(3.4, 3.4), layout="constrained")
     axes = figure.subplots()
     axes.plot(*_plane(real).T, ".", markersize=2, color="0.8")
@@ -150,16 +152,13 @@ def _principal_components(
     real: Float[np.ndarray, "count *shape"],
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Returns the projection on the first two principal components of standardised `real`."""
-    # Imported here because scikit-learn is slow to import.
-    from sklearn.utils.extmath import randomized_svd
-
     mean, deviation = real.mean(axis=0), real.std(axis=0)
 
     def standardised(x: np.ndarray) -> np.ndarray:
         return ((x - mean) / np.where(deviation, deviation, 1)).reshape(len(x), -1)
 
-    *_, components = randomized_svd(standardised(real), 2, random_state=0)
-    return lambda x: standardised(x) @ components.T
+    axes = leading_axes(standardised(real), 2)
+    return lambda x: standardised(x) @ axes
 
 
 def _plane(rows: Float[np.ndarray, "count features"]) -> Float[np.ndarray, "count 2"]:
