@@ -142,7 +142,9 @@ def _fit_scaling(times: np.ndarray, marginals: Any) -> Params:
     centres, scales = [], []
     for x in (x[:_MOST_FOR_SCALING] for x in marginals):
         centres.append(np.median(x, axis=0))
-        scales.append(np.sqrt(np.mean(robust_spread(x) ** 2)) or 1.0)
+        # The robust spread ignores outliers, but overstates that of a few distant modes.
+        spreads = np.minimum(robust_spread(x), x.std(axis=0))
+        scales.append(np.sqrt(np.mean(spreads**2)) or 1.0)
     named = {"times": times, "centres": centres, "scales": scales}
     return {name: np.asarray(values, np.float32) for name, values in named.items()}
 

@@ -175,7 +175,7 @@ class Check:
                 best = index
         return best
 
-    def looks_real(self, measured: Measured) -> bool:
+    def matches_data(self, measured: Measured) -> bool:
         """Whether no measure tells these samples from real data, so that no gain could be shown."""
         scores, real = measured.scores, self.real
         assert scores.c2st is not None

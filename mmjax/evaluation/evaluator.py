@@ -197,7 +197,7 @@ class Evaluator:
     def _extract(self, x: np.ndarray) -> Rows:
         assert self._features
         size = self._batch_size
-        parts = [np.asarray(self._features(x[n : n + size])) for n in range(0, len(x), size)]
+        parts = [np.asarray(self._features(x[n : n + size].copy())) for n in range(0, len(x), size)]
         if any(part.ndim < 2 for part in parts) or sum(map(len, parts)) != len(x):
             raise UserError("features= must return a row of numbers for each example of a batch.")
         rows = np.concatenate(parts).reshape(len(x), -1)
@@ -214,7 +214,9 @@ def _channels_last(x: np.ndarray) -> np.ndarray:
 
 
 def _checked_objective(objective: Callable[..., float], samples: Examples) -> float:
-    value = np.asarray(objective(samples.x, *([] if samples.cond is None else [samples.cond])))
+    value = np.asarray(
+        objective(samples.x.copy(), *([] if samples.cond is None else [samples.cond]))
+    )
     if value.size != 1 or value.dtype.kind not in "iuf":
         raise UserError(f"objective= must return one number for a batch, not {value!r:.80}.")
     if not np.isfinite(value):

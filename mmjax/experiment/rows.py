@@ -29,15 +29,15 @@ def measure_rows(run: Context, flow: Trained, outcome: Outcome) -> dict[str, Any
     """Returns the measured part of results.json."""
     config, settings, base = run.config, run.config.evaluation, base_spec(run.config)
     starts = run.starts("test", settings.count)
-    bench = _Rows(run, flow, outcome.correctors, SampleMetrics(run, starts.samples), starts)
+    measurer = _Rows(run, flow, outcome.correctors, SampleMetrics(run, starts.samples), starts)
 
     names = {spec: f"{spec.solver_name}+{name}" for name, spec in outcome.corrected.items()}
-    rows = [bench.row(name, spec) for spec, name in ({base: base.solver_name} | names).items()]
+    rows = [measurer.row(name, spec) for spec, name in ({base: base.solver_name} | names).items()]
     budgets = [*(row["cost"] for row in rows), *settings.plain_budgets]
     uniform, diverged = uniform_samplers(settings, budgets, as_flow(flow.field).nfe), []
     for spec in dict.fromkeys([base, *uniform, *outcome.baselines]):
         try:
-            rows += [bench.row(spec.solver_name, spec)] if spec != base else []
+            rows += [measurer.row(spec.solver_name, spec)] if spec != base else []
         except DivergenceError:
             diverged.append(spec.solver_name)
 
@@ -49,7 +49,7 @@ def measure_rows(run: Context, flow: Trained, outcome: Outcome) -> dict[str, Any
         best = min(affordable or plain, key=lambda each: each["metrics"]["fd"])
         row["baseline"] = best["name"] if row["corrector"] else None
     chosen = names.get(outcome.chosen, outcome.chosen.solver_name)
-    return {"rows": rows, "chosen": chosen, **bench.metrics.summary(), "diverged": diverged}
+    return {"rows": rows, "chosen": chosen, **measurer.metrics.summary(), "diverged": diverged}
 
 
 def uniform_samplers(settings: ConfigDict, budgets: list[float], nfe: int) -> Iterator[SamplerSpec]:

@@ -149,6 +149,8 @@ def _tune(run: Context, flow: Trained, outcome: Outcome) -> None:
         reason = "no tuned schedule scores better than the run's own solver"
         outcome.chosen, findings = search.choose(finalists, baseline, reason)
         outcome.baselines.append(baseline)
+        if findings.helped and outcome.chosen not in outcome.corrected.values():
+            outcome.corrected[f"{outcome.chosen.corrections[0].corrector}_reduced"] = outcome.chosen
         scores = in_use(**{key: findings.record()[key] for key in ("plain", "corrected")})
         outcome.summaries["check"] = {
             "baseline": baseline.solver_name,

@@ -93,21 +93,23 @@ class SlicedRun:
         def draw(samples: Path) -> dict[str, float]:
             space = model.space if model else fitting.space
             start = space.start(keys, self._asked, self._given)
-            ride = fitting.apply(start, flow, model)
-            examples = run.units.decode(space.decode(ride.points, self._given))
+            moved = fitting.apply(start, flow, model)
+            examples = run.units.decode(space.decode(moved.points, self._given))
             write_npz(samples, [examples], count)
             if run.units.images:
-                write_tensors(samples.with_name(PREVIEW), self._pictures(space, ride, examples), {})
-            return {"seconds": ride.seconds / count}
+                write_tensors(
+                    samples.with_name(PREVIEW), self._pictures(space, moved, examples), {}
+                )
+            return {"seconds": moved.seconds / count}
 
         return flow, *stored_row(run.store.stage("samples", asked | {"flow": flow.name}), draw)
 
-    def _pictures(self, space: Space, ride: HeldOutSamples, examples: Examples) -> Tensors:
+    def _pictures(self, space: Space, moved: HeldOutSamples, examples: Examples) -> Tensors:
         """Returns grids of images, each [rows, columns, ...], under their captions."""
         decode = self._run.units.decode
-        classes = None if ride.points.classes is None else ride.points.classes[:PREVIEWS]
+        classes = None if moved.points.classes is None else moved.points.classes[:PREVIEWS]
         stages = np.stack(
-            [decode(space.decode(Points(x, classes))) for x in jnp.asarray(ride.previews)]
+            [decode(space.decode(Points(x, classes))) for x in jnp.asarray(moved.previews)]
         )
         pictures = {"New samples through the stages, from left to right": stages.swapaxes(0, 1)}
         if self._asked is not None:

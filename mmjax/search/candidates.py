@@ -83,10 +83,16 @@ def propose(
     others = others if transports + others <= budget - one_step else 0
     if given:
         base = next(iter(given.values())).base
+    elif any(method.is_transport for method in affordable.values()):
+        base = _best_within(search, baseline, solvers, budget, budget - transports - others)
     else:
-        base = _base(search, baseline, solvers, budget, budget - transports - others)
+        # These correctors learn from backward marginals, which only an accurate solver gives.
+        ranked = search.baselines.ranked(solvers, budget - others)
+        base = search.baselines.most_accurate(ranked) if ranked else baseline
     for name, corrector in given.items():
         search.add_corrector(name, corrector)
+        if (cost := search.cost(base.adding(CorrectionSpec(name, base.steps, 1.0)))) > budget:
+            reason = f"{base.solver_name} with one {name} correction needs a budget of {cost:.3g}"
     for name, method in affordable.items():
         room = budget - search.cost(base) - (others if method.is_transport else 0)
         steps = [base.steps] if method.is_transport or method.single_time else _steps(base.steps)
@@ -95,7 +101,7 @@ def propose(
     return _tune(search, base, baseline, budget), reason
 
 
-def _base(
+def _best_within(
     search: Search, baseline: SamplerSpec, solvers: Sequence[str], budget: float, room: float
 ) -> SamplerSpec:
     """Returns the best plain sampler that costs `room` or less."""
@@ -139,12 +145,16 @@ def _tune(
                     f"{name}_simplified", replace(corrector, params=params, field=field)
                 )
                 fallbacks.append(base.adding(CorrectionSpec(f"{name}_simplified", step, 1.0)))
-        # A denoiser, which has no parameters, is worth its many trials only if no transport helps.
+        # A denoiser is worth its many trials only if no transport helps.
         helps = min(map(trials.score, found), default=math.inf) < trials.score(baseline)
         alone = {
-            name: steps for name, steps in others.items() if correctors[name].params or not helps
+            name: steps
+            for name, steps in others.items()
+            if not (helps and isinstance(correctors[name].method, Denoiser))
         }
-        found += dict(tuner.greedy(base, alone)).values()
+        # Corrections at the last time alone are tuned too, since they don't depend on inversion.
+        for choices in (alone, {name: steps[-1:] for name, steps in alone.items()}):
+            found += dict(tuner.greedy(base, choices)).values()
         finite = (spec for spec in dict.fromkeys(found) if trials.score(spec) < math.inf)
         return [*sorted(finite, key=trials.score), *fallbacks]
 

@@ -7,6 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import numpy as np
@@ -64,7 +65,8 @@ def fit_corrector(
         method: "score", "classifier", "guidance", "flow_corrector", "sliced", "moments"
             or "denoiser"; another name in `CORRECTORS`; or a `CorrectorMethod`.
         velocity: The frozen flow, `velocity(t, x)`.
-        data: [examples, *shape], real examples in the flow's own space.
+        data: [examples, *shape], real examples in the flow's own space. The 15% that `improve`
+            holds out by default are not used.
         key: The source of all randomness.
         steps: The number of uniform steps of the sampler that it will correct.
         times: Any increasing grid from 0 to 1, in place of `steps`.
@@ -75,7 +77,7 @@ def fit_corrector(
             "guidance", each example's class, which the flow does not take.
         source: [points, *shape] that the flow starts from, if not standard normal noise.
         workdir: A folder in which the fit resumes after a kill.
-        count: The forward samples, and the most examples, that it is fitted to.
+        count: The number of forward samples, and the maximum number of examples that are used.
         solve_batch_size: The most samples that are solved at once.
         **settings: The method's own, such as `sigma` or `train_steps`. Lengths such as `sigma`
             follow the spread of the data by default.
@@ -96,8 +98,11 @@ def fit_corrector(
     base = SamplerSpec.of(solver, time_grid(steps, times))
     if not isinstance(solver, str) or (base.times[0], base.times[-1]) != (0, 1):
         raise UserError("Give a solver by its name in mmjax.SOLVERS, and times from 0 to 1.")
-    fitted_steps = corrected_steps(method, at_steps or (), base.steps)
-    examples = examples_of(flow, "data", data, cond, solve_batch_size).at_most(count)
+    fitted_steps = corrected_steps(
+        method, np.ravel(at_steps if at_steps is not None else []).tolist(), base.steps
+    )
+    # `improve` holds out the same examples, so it can check this corrector on the same `data`.
+    examples, _ = examples_of(flow, "data", data, cond, solve_batch_size).split(count)
     if len(examples.x) < FEWEST:
         raise UserError(f"A corrector needs {FEWEST} or more examples, not {len(examples.x)}.")
     if method.adds_classes:
@@ -111,7 +116,7 @@ def fit_corrector(
         if points.x.shape[1:] != examples.x.shape[1:]:
             raise UserError(f"source has shape {points.x.shape}, and data {examples.x.shape}.")
         start = SourceDistribution(points.x, examples.cond if paired is None else points.cond)
-    inputs = identity(workdir, "corrector", flow, examples.x.shape[1:], start, examples)
+    inputs = stage_inputs(workdir, "corrector", flow, examples.x.shape[1:], start, examples)
     with locked_stage(
         workdir, "corrector", inputs | {"count": count, "seed": seed_of(key)}
     ) as store:
@@ -253,6 +258,11 @@ def get_method(method: str | CorrectorMethod, **settings: Any) -> CorrectorMetho
         raise UserError(f"A corrector method is a name or a CorrectorMethod, not {method!r:.80}.")
     method = look_up(CORRECTORS, method, "corrector")() if isinstance(method, str) else method
     known = {field.name: field for field in fields(method)}
+    if other := set(vars(method)) - set(known):
+        raise UserError(
+            f"{method_name(method)}'s {', '.join(sorted(other))} would not be saved. "
+            "Make the method a frozen dataclass, with its settings as fields."
+        )
     for name, value in settings.items():
         look_up(known, name, f"setting of {method_name(method)}")
         if name in _POSITIVE and not (
@@ -279,7 +289,7 @@ def corrected_steps(method: CorrectorMethod, at_steps: Sequence[int], last: int)
     return steps
 
 
-def identity(
+def stage_inputs(
     workdir: str | Path | None,
     kind: str,
     flow: Flow,
@@ -292,6 +302,7 @@ def identity(
     if not workdir:
         return {}
     earlier = (inputs.get("flow") for inputs in Store(as_path(workdir)).earlier_inputs(kind))
-    leaves = {str(n): np.asarray(leaf) for n, leaf in enumerate(jax.tree.leaves((source, arrays)))}
+    numbers = eqx.filter((source, arrays), eqx.is_array_like)
+    leaves = {str(n): np.asarray(leaf) for n, leaf in enumerate(jax.tree.leaves(numbers))}
     inputs = {"arrays": digest(leaves), "nfe": flow.nfe, "flops": flow.flops}
     return by_leader(lambda: inputs | {"flow": matching_fingerprint(outputs, earlier)})

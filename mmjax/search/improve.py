@@ -2,13 +2,12 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
@@ -19,11 +18,12 @@ from mmjax.fields import BatchLike, Field
 from mmjax.flows.flow import Flow, retraced
 from mmjax.randomness import seed_of
 from mmjax.sampling.cost import flops_per_nfe
+from mmjax.sampling.source import SourceDistribution
 from mmjax.sampling.spec import SamplerSpec
 from mmjax.search.baselines import most_steps
 from mmjax.search.candidates import default_methods, propose
-from mmjax.search.fitting import Fitter, get_method, identity, method_name
-from mmjax.search.problem import check_counts, examples_of, pose
+from mmjax.search.fitting import Fitter, get_method, method_name, stage_inputs
+from mmjax.search.problem import Problem, check_counts, examples_of, make_problem
 from mmjax.search.result import ImprovedSampler, conditions_structure
 from mmjax.search.search import VERSION, Search
 from mmjax.search.teacher import teacher_samples
@@ -56,9 +56,9 @@ def improve(
 ) -> ImprovedSampler:
     """Finds the best sampler of a frozen flow that costs at most `budget` evaluations of it.
 
-    It first finds the best plain sampler, the baseline. It then fits correctors to `data`, and
-    tunes their schedule. A corrected sampler is returned only if it beats the baseline on held-out
-    examples and fresh noise, and is no worse in measures that tuning did not optimise.
+    It first finds the best sampler with no correction, the baseline. It then fits correctors to
+    `data`, and tunes their schedule. A corrected sampler is returned only if it beats the baseline
+    on held-out examples and fresh noise, and is no worse in measures that tuning did not optimise.
 
     Args:
         velocity: The flow, `velocity(t, x)`, from noise at t = 0 to data at t = 1.
@@ -66,7 +66,8 @@ def improve(
             Without it, the flow's own samples at many steps are the target, and `velocity` must be
             a `Flow` with a `shape`, as `from_diffusers` returns.
         key: The source of all randomness.
-        budget: The most that one sample may cost, in NFE, with the FLOPs of its corrections.
+        budget: The maximum cost per sample, in network evaluations (NFE). Corrections count by
+            their FLOPs.
         cond: A batched pytree with each example's conditions, if the flow takes any.
         source: [points, *shape] that the flow starts from, if not standard normal noise. If there
             is one point for each example, each stays paired with that example's conditions.
@@ -77,13 +78,13 @@ def improve(
             `fit_corrector`. The default is "sliced", or for a diffusers pipeline "moments", and for
             images also "denoiser". With an empty list, the baseline is returned.
         features: Maps a NumPy batch of samples to [batch, features], in which samplers are compared
-            by the Fréchet distance (FD). The default is the data's principal components.
+            by the Fréchet distance (FD). By default, features of the data itself are used.
         objective: Your own measure to minimise, in place of the FD. `objective(samples)`, or with
             conditions `objective(samples, cond)`, returns a number for a NumPy batch.
         workdir: A folder in which the search resumes after a kill.
-        count: The samples, and the most examples, that correctors are fitted to. The time that the
-            search takes is in proportion to it. The default is 20,000, or fewer for large examples
-            and for a diffusers pipeline.
+        count: The number of samples that are drawn to fit correctors, and the maximum number of
+            examples that are used. The search's time is proportional to it. The default is 20,000,
+            or fewer for large examples and for a diffusers pipeline.
         batch_size: The most samples that are solved at once.
 
     Returns:
@@ -109,7 +110,7 @@ def improve(
     else:
         examples = examples_of(flow, "data", data, cond, batch_size)
         count = count or default_count(flow, examples.x.shape[1:])
-    problem, fitting_source = pose(
+    problem, fitting_source = make_problem(
         flow, examples, cond, source, validation, count, batch_size, seed
     )
     features, objective = (on_decoded(flow, each, batch_size) for each in (features, objective))
@@ -117,23 +118,10 @@ def improve(
     if correctors is None:
         correctors = default_methods(flow, evaluator.spatial, budget)
     methods = _by_name(correctors, flow)
-    try:
-        conditions_structure(problem.data.cond)
-    except UserError as error:
-        _log.warning("The result can be used, but not saved. %s", error)
+    _warn_if_unsavable(problem.data.cond)
 
-    inputs = {
-        "budget": float(budget),
-        "solvers": solvers,
-        "count": int(count),
-        "seed": problem.seed,
-    }
-    inputs["correctors"] = {name: _description(each) for name, each in methods.items()}
-    fitted = [each.params for each in methods.values() if isinstance(each, Corrector)]
-    arrays = problem.data, problem.validation, problem.source, eqx.filter(fitted, eqx.is_array)
-    inputs |= identity(
-        workdir, "improve", flow, problem.shape, fitting_source, arrays, evaluator.fingerprint()
-    )
+    inputs = {"budget": float(budget), "solvers": solvers, "count": int(count), "seed": seed}
+    inputs |= _identify(workdir, problem, fitting_source, evaluator, solvers, methods)
     with locked_stage(workdir, "improve", inputs, VERSION) as store:
         search = Search(problem, evaluator, store)
         fitter = Fitter(flow, problem.data, fitting_source, count, batch_size, problem.seed, store)
@@ -142,7 +130,7 @@ def improve(
         finalists: list[SamplerSpec] = []
         if not methods:
             reason = "no corrector was asked for"
-        elif not objective and search.looks_real(baseline):
+        elif not objective and search.matches_data(baseline):
             reason = "it already scores as real data does"
         else:
             finalists, reason = propose(search, fitter, methods, baseline, solvers, budget)
@@ -187,6 +175,31 @@ def check_settings(
             f"but are for {', '.join(base.solver_name for base in bases)}."
         )
     return [name for name in per_step if name in solver_names(solvers)]
+
+
+def _warn_if_unsavable(cond: PyTree) -> None:
+    try:
+        conditions_structure(cond)
+    except UserError as error:
+        _log.warning("The result can be used, but not saved. %s", error)
+
+
+def _identify(
+    workdir: str | Path | None,
+    problem: Problem,
+    source: SourceDistribution,
+    evaluator: Evaluator,
+    solvers: Sequence[str],
+    methods: Mapping[str, CorrectorMethod | Corrector],
+) -> dict[str, Any]:
+    """Returns what tells this search from others in a workdir, beside its plain settings."""
+    if not workdir:
+        return {}
+    fitted = [each.params for each in methods.values() if isinstance(each, Corrector)]
+    arrays = problem.data, problem.validation, problem.source, evaluator.fingerprint(), fitted
+    parts = arrays, [get_solver(name) for name in solvers]
+    described = {"correctors": {name: _description(each) for name, each in methods.items()}}
+    return described | stage_inputs(workdir, "improve", problem.flow, problem.shape, source, parts)
 
 
 def _by_name(

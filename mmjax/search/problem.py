@@ -61,7 +61,7 @@ class Problem:
         return jax.random.key(derive_seed(self.seed, purpose))
 
 
-def pose(
+def make_problem(
     flow: Flow,
     data: Examples,
     source_cond: PyTree | None,
@@ -149,7 +149,7 @@ def _split(data: Examples, validation: Examples | None, count: int) -> tuple[Exa
     if validation is None:
         return data.split(count)
     training, given = data.at_most(count), validation.at_most(count)
-    # `pose` refuses examples of another shape.
+    # `make_problem` refuses examples of another shape.
     held = given.unseen_in(training) if given.x.shape[1:] == training.x.shape[1:] else given
     if len(held.x) < max(len(given.x) / 2, min(FEWEST, len(given.x))):
         _log.warning("validation= repeats the data, so part of the data is held out instead.")

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from mmjax.training.batching import DivergenceError
 
 # Raise it when the search changes, so that a workdir's earlier search is not resumed.
 VERSION = 2
+_BACK_OFF = (0.7, 0.5, 0.25)
 _SCORED = ("real", "plain", "corrected")
 _SHOWN = {
     "c2st": "C2ST",
@@ -91,8 +93,8 @@ class Findings(NamedTuple):
             for key, name in _SHOWN.items()
             if getattr(plain, key) is not None
         )
-        gain = f"{self.gain:.3g} ± {self.error:.2g}"
-        return f"{text}Corrections lower that by {gain}, and take {', '.join(others)} and {last}."
+        change = f"{'lower' if self.gain >= 0 else 'raise'} that by {abs(self.gain):.3g} ± {self.error:.2g}"
+        return f"{text}Corrections {change}, and take {', '.join(others)} and {last}."
 
 
 class Search:
@@ -142,11 +144,11 @@ class Search:
         inputs = {"leader": leader.record(), "most_accurate": accurate.record()}
         return leader if self.store.record("baseline", compare, inputs)["passes"] else accurate
 
-    def looks_real(self, spec: SamplerSpec) -> bool:
+    def matches_data(self, spec: SamplerSpec) -> bool:
         """Whether no measure tells its samples from real data, so that no gain could be shown."""
 
         def measure() -> dict[str, bool]:
-            return {"looks_real": self._check.looks_real(self._measured(spec))}
+            return {"looks_real": self._check.matches_data(self._measured(spec))}
 
         return self.store.record("real", measure, spec.record())["looks_real"]
 
@@ -172,11 +174,13 @@ class Search:
         check, plain, measured = self._check, self._measured(baseline), {}
         grid = list(baseline.times)
         findings = Findings(baseline.solver, grid, plain.samples, check.real, plain.scores)
-        for spec in finalists:
-            try:
+        # A tuned alpha may overshoot in a way that the loss can't see, so smaller ones come last.
+        weaker = [_scaled(spec, factor) for spec in finalists[:1] for factor in _BACK_OFF]
+        for spec in [*finalists, *weaker]:
+            if spec in weaker and any(check.passes(each, plain) for each in measured.values()):
+                break
+            with suppress(DivergenceError):
                 measured[spec] = self._measured(spec)
-            except DivergenceError:
-                continue
         if not measured:
             return baseline, findings._replace(reason=reason)
         best = list(measured)[check.choose(list(measured.values()), plain) or 0]
@@ -207,3 +211,8 @@ class Search:
 
     def _count_solver_cost(self, spec: SamplerSpec) -> float:
         return spec.build(self.problem.flow, self.problem.shape, self.problem.source).cost
+
+
+def _scaled(spec: SamplerSpec, factor: float) -> SamplerSpec:
+    scaled = (each._replace(alpha=float(f"{factor * each.alpha:.3g}")) for each in spec.corrections)
+    return spec.with_corrections(*scaled)

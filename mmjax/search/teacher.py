@@ -13,7 +13,7 @@ from mmjax.flows.flow import Flow
 from mmjax.randomness import derive_seed
 from mmjax.sampling.source import SourceDistribution
 from mmjax.sampling.spec import SamplerSpec
-from mmjax.search.fitting import Fitter, identity
+from mmjax.search.fitting import Fitter, stage_inputs
 from mmjax.storage.store import locked_stage
 
 # A second-order solver with one evaluation a step, which never evaluates the velocity at t = 1.
@@ -41,7 +41,7 @@ def teacher_samples(
     teacher = SamplerSpec.of(
         _SOLVER, max(_FEWEST_STEPS, int(_STEPS_PER_BUDGET * budget / flow.nfe))
     )
-    inputs = identity(workdir, "teacher", flow, shape, start) | {"count": count, "seed": seed}
+    inputs = stage_inputs(workdir, "teacher", flow, shape, start) | {"count": count, "seed": seed}
     with locked_stage(workdir, "teacher", inputs) as store:
         no_data = Examples(np.zeros((0, *shape), np.float32))
         fitter = Fitter(

@@ -1,4 +1,4 @@
-"""Uneven time grids, fitted so that few steps land where many would."""
+"""Non-uniform time grids, fitted so that few steps give the samples of many."""
 
 from collections.abc import Callable
 
@@ -6,33 +6,32 @@ import numpy as np
 from jaxtyping import Float
 from scipy.optimize import least_squares
 
+Vector = Float[np.ndarray, " size"]
+
 _TRIES = 5
-# Of the logarithm of a step's length, from the middle of the grid to its ends.
-_STEEPEST = 2.5
+_LARGEST_COEFFICIENT = 2.5
 
 
-def polynomial_grid(steps: int, bends: Float[np.ndarray, " bends"]) -> Float[np.ndarray, " times"]:
-    """The logarithms of its steps' lengths are a polynomial with these coefficients."""
-    places = np.linspace(-1, 1, steps)
-    times = np.cumsum(np.exp(np.polynomial.polynomial.polyval(places, [0, *bends])))
+def polynomial_grid(steps: int, coefficients: Vector) -> Vector:
+    """Returns times with step sizes proportional to exp(a·u + b·u² + ...), for u in [-1, 1]."""
+    u = np.linspace(-1, 1, steps)
+    times = np.cumsum(np.exp(np.polynomial.polynomial.polyval(u, [0, *coefficients])))
     return np.append(0, times / times[-1])
 
 
-def fit_grid(
-    miss: Callable[[Float[np.ndarray, " times"]], Float[np.ndarray, " errors"]], steps: int
-) -> Float[np.ndarray, " times"]:
-    """Returns the grid of two bends or fewer that minimises the squares of `miss(grid)`.
+def fit_grid(errors: Callable[[Vector], Vector], steps: int) -> Vector:
+    """Returns the grid of up to two coefficients that minimises the squares of `errors(grid)`.
 
-    Differences stand in for derivatives: the times are traced, so they need no new compilation.
+    It takes finite differences. The times are traced, so those need no new compilation.
     """
-    even = np.zeros(min(steps - 1, 2))
-    if not len(even):
-        return polynomial_grid(steps, even)
-    # Counted from 1, since SciPy's differences are in proportion to the values.
+    uniform = np.zeros(min(steps - 1, 2))
+    if not len(uniform):
+        return polynomial_grid(steps, uniform)
+    # Offset by 1, since SciPy's differences are proportional to the values.
     found = least_squares(
-        lambda bends: miss(polynomial_grid(steps, bends - 1)),
-        even + 1,
-        bounds=(1 - _STEEPEST, 1 + _STEEPEST),
+        lambda offset: errors(polynomial_grid(steps, offset - 1)),
+        uniform + 1,
+        bounds=(1 - _LARGEST_COEFFICIENT, 1 + _LARGEST_COEFFICIENT),
         diff_step=0.02,
         ftol=0.02,
         max_nfev=_TRIES,

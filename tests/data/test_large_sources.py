@@ -44,7 +44,7 @@ def test_a_large_folder_is_decoded_once_until_it_changes(tmp_path, cache, all_la
         Image.fromarray(IMAGES[n]).save(tmp_path / split / f"{n}.bmp")
     np.testing.assert_array_equal(load_data(tmp_path, "test").examples, IMAGES[2:3])
     with monkeypatch.context() as patch:
-        patch.setattr("mmjax.data.folders.read_picture", None)
+        patch.setattr("mmjax.data.folders.read_image", None)
         np.testing.assert_array_equal(load_data(tmp_path).examples, IMAGES[:3])
 
     before = (changed := tmp_path / "train_64x64/1.bmp").stat()

@@ -11,7 +11,7 @@ from mmjax.evaluation.check import Check, Gain
 from mmjax.evaluation.evaluator import Evaluator, fd_of
 from mmjax.evaluation.examples import Examples
 from mmjax.metrics.scaling import fit_scaling, is_spatial, robust_spread
-from mmjax.search.problem import pose
+from mmjax.search.problem import make_problem
 from mmjax.sliced.conditions import fit_conditions
 
 PROBLEM = make_problem(0, "none", ("rare mode", "condition"), (6,))
@@ -117,7 +117,8 @@ def test_repeats_stay_on_one_side_of_every_split_and_a_point_mass_is_on_all():
     given = {"source_cond": None, "source": None, "count": 9_999, "batch_size": 1, "seed": 0}
     flow = mmjax.Flow(lambda t, x: x)
     problems = (
-        pose(flow, Examples(rows), validation=v, **given)[0] for v in (None, rows[:50], rows + 0)
+        make_problem(flow, Examples(rows), validation=v, **given)[0]
+        for v in (None, rows[:50], rows + 0)
     )
     of_a_run = [part[:] for part in split_source(Source(Dataset(rows)))]
     for parts in [of_a_run, *([p.data.x, p.validation.x] for p in problems)]:
