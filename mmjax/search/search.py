@@ -93,7 +93,8 @@ class Findings(NamedTuple):
             for key, name in _SHOWN.items()
             if getattr(plain, key) is not None
         )
-        change = f"{'lower' if self.gain >= 0 else 'raise'} that by {abs(self.gain):.3g} ± {self.error:.2g}"
+        verb = "lower" if self.gain >= 0 else "raise"
+        change = f"{verb} that by {abs(self.gain):.3g} ± {self.error:.2g}"
         return f"{text}Corrections {change}, and take {', '.join(others)} and {last}."
 
 

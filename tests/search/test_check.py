@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mmjax
-from benchmarks.awkward_problems import make_problem
+from benchmarks import awkward_problems
 from mmjax.data.dataset import Dataset, Source
 from mmjax.data.splits import split_source
 from mmjax.evaluation.check import Check, Gain
@@ -14,7 +14,7 @@ from mmjax.metrics.scaling import fit_scaling, is_spatial, robust_spread
 from mmjax.search.problem import make_problem
 from mmjax.sliced.conditions import fit_conditions
 
-PROBLEM = make_problem(0, "none", ("rare mode", "condition"), (6,))
+PROBLEM = awkward_problems.make_problem(0, "none", ("rare mode", "condition"), (6,))
 RIGHT = Examples(*PROBLEM.draw(1, 6_000))
 # So far off in one column that any sampler without this error has a large gain in FD.
 SHIFTED = RIGHT._replace(x=RIGHT.x + np.float32([0.5, 0, 0, 0, 0, 0]))
