@@ -79,7 +79,7 @@ _RULES: dict[str, Rule] = {
 def check_values(config: ConfigDict) -> None:
     for key, value in flatten(config.to_dict()):
         net, _, size = key.rpartition(".")
-        if size in ("width", "depth", "fold") and value == 0 and config[net].kind == AUTO:
+        if size in ("width", "depth", "fold") and value == 0 and config[net].get("kind") == AUTO:
             continue
         accepts, wanted = next(rule for pattern, rule in _RULES.items() if fnmatch(key, pattern))
         for item in value if isinstance(value, tuple) else [value]:
