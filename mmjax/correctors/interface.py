@@ -96,7 +96,7 @@ class FitContext:
 
     def cost_of(self, corrector: Field) -> float:
         """Returns the FLOPs of one call of `corrector`, in evaluations of the flow."""
-        return cost_of([corrector], self.flow, self.shape, self.data[1])
+        return cost_of(corrector, self.flow, self.shape, self.data[1])
 
 
 @dataclass(frozen=True)

@@ -47,11 +47,11 @@ def improve_pipeline(
         *sides, channels = shape = np.shape(
             with_channels_last(flow).decode(np.zeros((1, *flow.shape), np.float32))
         )[1:]
-        examples = Subset.whole(
-            read_source(data, image_size=sides[0] * (sides[0] == sides[1])).train
-        )
-        if examples.example_shape not in (shape, (*sides, 1)):
-            raise UserError(f"{model} makes images of shape {shape}, not {examples.example_shape}.")
+        with explaining(f"Cannot read {data} as {model}'s images of shape {shape}"):
+            source = read_source(data, image_size=sides[0] * (sides[0] == sides[1]), images="yes")
+            examples = Subset.whole(source.train)
+            if examples.example_shape not in (shape, (*sides, 1)):
+                raise UserError(f"its examples have shape {examples.example_shape}.")
         images = Units.fit(examples, standardise=False).encode(examples.at_most(2 * count)[:])
         images = np.broadcast_to(np.moveaxis(images, -1, 1), (len(images), channels, *sides))
     settings: dict[str, Any] = {"count": count, "batch_size": batch_size, "workdir": workdir}

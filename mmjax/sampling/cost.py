@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -14,6 +14,9 @@ from jaxtyping import PyTree
 from mmjax.fields import Batch, Field, Time
 from mmjax.flows.flow import Flow
 
+# In NFE. A correction up to this is free, as a solver's own sums are. Otherwise it would take a
+# whole step from a budget that is a whole number.
+NEGLIGIBLE_COST = 1e-3
 _DECLARED = "flops_per_sample_"
 
 
@@ -31,13 +34,15 @@ def _call_named(name: str, field: Field, t: Time, x: Batch, *cond: PyTree) -> Ba
     return jax.jit(call)(t, x, *cond)
 
 
-def cost_of(
-    fields: Sequence[Field], flow: Flow, shape: tuple[int, ...], cond: PyTree | None
-) -> float:
-    """Returns the FLOPs of one call of each field, over those of one evaluation of the flow."""
+def cost_of(field: Field, flow: Flow, shape: tuple[int, ...], cond: PyTree | None) -> float:
+    """Returns the FLOPs of one call of `field`, over those of one evaluation of the flow."""
     cond = flow.conditions if cond is None else cond
-    flops = sum(count_flops(field, shape, cond) for field in fields)
-    return flops / flops_per_nfe(flow, shape, cond) if flops else 0.0
+    return count_flops(field, shape, cond) / flops_per_nfe(flow, shape, cond)
+
+
+def charged(cost: float) -> float:
+    """Returns what a correction of this `cost` takes from the budget."""
+    return cost if cost > NEGLIGIBLE_COST else 0.0
 
 
 def flops_per_nfe(flow: Flow, shape: tuple[int, ...], cond: PyTree | None) -> float:

@@ -5,6 +5,7 @@ compiles each network once whatever the schedule, and keeps a classifier's gradi
 scan, where a CPU would run it many times slower.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -21,7 +22,7 @@ from mmjax.errors import UserError
 from mmjax.fields import Batch, BatchLike, Field, Scalar, Time, as_state, bind
 from mmjax.flows.flow import Flow, as_flow
 from mmjax.flows.marginals import invert
-from mmjax.sampling.cost import cost_of, count_calls
+from mmjax.sampling.cost import charged, cost_of, count_calls
 from mmjax.sampling.schedule import Correction, Schedule, is_known, is_zero
 from mmjax.sampling.source import SourceDistribution
 from mmjax.solvers import get_solver
@@ -267,12 +268,8 @@ class Sampler:
 
     @property
     def correction_cost(self) -> float:
-        return cost_of(
-            [each.corrector for each in self._applied],
-            self.flow,
-            self.shape,
-            self.source.conditions,
-        )
+        given = self.flow, self.shape, self.source.conditions
+        return math.fsum(charged(cost_of(each.corrector, *given)) for each in self._applied)
 
     @property
     def _applied(self) -> list[Correction]:

@@ -14,6 +14,7 @@ from mmjax.correctors.sliced import SlicedCorrector
 from mmjax.evaluation.evaluator import Scores, allowed_detail
 from mmjax.evaluation.examples import Examples
 from mmjax.flows.flow import Flow
+from mmjax.sampling.cost import NEGLIGIBLE_COST, charged
 from mmjax.sampling.spec import CorrectionSpec, SamplerSpec
 from mmjax.search.baselines import most_steps
 from mmjax.search.fitting import Fitter
@@ -58,7 +59,7 @@ def propose(
     given = {name: each for name, each in methods.items() if isinstance(each, Corrector)}
     unfitted = {name: each for name, each in methods.items() if not isinstance(each, Corrector)}
     costs = {
-        name: method.cost(fitter.context(baseline, [baseline.steps], _FOR_ONE * budget))
+        name: charged(method.cost(fitter.context(baseline, [baseline.steps], _FOR_ONE * budget)))
         for name, method in unfitted.items()
     }
     one_step = min(search.cost(SamplerSpec.of(solver, 1)) for solver in solvers)
@@ -96,7 +97,8 @@ def propose(
     for name, method in affordable.items():
         room = budget - search.cost(base) - (others if method.is_transport else 0)
         steps = [base.steps] if method.is_transport or method.single_time else _steps(base.steps)
-        max_cost = room if method.is_transport else min(room, _FOR_ONE * budget)
+        room = room if method.is_transport else min(room, _FOR_ONE * budget)
+        max_cost = max(room, NEGLIGIBLE_COST)
         search.add_corrector(name, fitter.fit(name, method, base, steps, max_cost))
     return _tune(search, base, baseline, budget), reason
 

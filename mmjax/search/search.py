@@ -13,7 +13,7 @@ from mmjax.evaluation.check import Check, Measured
 from mmjax.evaluation.evaluator import Evaluator, Scores
 from mmjax.evaluation.examples import Examples
 from mmjax.fields import Field
-from mmjax.sampling.cost import cost_of
+from mmjax.sampling.cost import charged, cost_of
 from mmjax.sampling.spec import SamplerSpec
 from mmjax.search.baselines import Baselines
 from mmjax.search.problem import Problem
@@ -116,8 +116,8 @@ class Search:
         """Lets samplers name `corrector`."""
         problem = self.problem
         self.correctors[name], self._fields[name] = corrector, corrector.field
-        self._costs[name] = cost_of(
-            [corrector.field], problem.flow, problem.shape, problem.source.conditions
+        self._costs[name] = charged(
+            cost_of(corrector.field, problem.flow, problem.shape, problem.source.conditions)
         )
 
     def cost(self, spec: SamplerSpec) -> float:

@@ -18,7 +18,7 @@ from mmjax.storage.store import locked_stage
 
 # A second-order solver with one evaluation a step, which never evaluates the velocity at t = 1.
 _SOLVER = "ab2"
-_FEWEST_STEPS, _STEPS_PER_BUDGET = 32, 4
+_FEWEST_STEPS, _STEPS_PER_BUDGET = 16, 4
 
 
 def teacher_samples(

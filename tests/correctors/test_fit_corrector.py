@@ -127,7 +127,7 @@ IMPROVE = partial(
 
 
 def test_improve_with_the_score_corrector_beats_the_plain_sampler_and_is_saved(tmp_path):
-    sampler = IMPROVE(correctors=[mmjax.CORRECTORS["score"](train_steps=300, learning_rate=1e-2)])
+    sampler = IMPROVE(correctors=[mmjax.CORRECTORS["score"](train_steps=800, learning_rate=1e-2)])
     assert {each.corrector for each in sampler.spec.corrections} == {"score"}
     assert sampler.cost <= 8
     assert abs(width_of(sampler(FRESH, 1_500)) - WIDTH) < (width_of(PLAIN) - WIDTH) / 3

@@ -49,7 +49,7 @@ def test_the_command_fits_a_saved_pipeline_to_a_file_of_images(tmp_path, monkeyp
     assert pipeline_images(pipe, {"batch_size": 16}, 2).mean() == pytest.approx(180 / 255, abs=0.02)
 
     np.save("small.npy", np.zeros((200, 4, 4, 3), np.uint8))
-    for flag, message in [("--data=small.npy", "makes images of shape"), ("--prompt=a", "takes no")]:
+    for flag, message in [("--data=small.npy", "of shape (8, 8, 3)"), ("--prompt=a", "takes no")]:
         assert main([*command, flag]) == 1
         assert message in capsys.readouterr().err
 

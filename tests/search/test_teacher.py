@@ -22,7 +22,8 @@ def test_few_steps_are_corrected_to_the_spread_of_many():
     assert plain(FRESH, 2_000).std() < 0.7 * STD
     x = sampler(FRESH, 2_000)
     assert (x.mean(), x.std()) == pytest.approx((MEAN, STD), abs=0.04)
-    assert sampler.cost <= 3
+    # Moments cost under 0.001 NFE here, which takes no step from the budget.
+    assert (sampler.steps, sampler.cost) == (3, 3)
 
 
 def test_each_sample_has_its_own_condition_and_a_workdir_keeps_the_samples(tmp_path):
