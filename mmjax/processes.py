@@ -51,6 +51,14 @@ def leads() -> bool:
     return jax.process_index() == 0
 
 
+def wait_for_all() -> None:
+    """A barrier."""
+    if several():
+        from jax.experimental.multihost_utils import sync_global_devices
+
+        sync_global_devices("mmjax")
+
+
 def by_leader(action: Callable[[], Value]) -> Value:
     """Runs `action` on the leader after a barrier, and broadcasts its result or its error.
 
@@ -58,9 +66,7 @@ def by_leader(action: Callable[[], Value]) -> Value:
     """
     if not several():
         return action()
-    from jax.experimental.multihost_utils import sync_global_devices
-
-    sync_global_devices("by_leader")
+    wait_for_all()
     result, error = None, None
     try:
         result = action() if leads() else None

@@ -17,7 +17,7 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from mmjax.errors import UserError
-from mmjax.processes import by_leader, leads
+from mmjax.processes import by_leader, leads, wait_for_all
 from mmjax.storage.paths import in_bucket, upload
 
 FORMAT_VERSION = 2
@@ -40,6 +40,8 @@ def atomic_write(path: Path, *, overwrite: bool = True) -> Iterator[IO[bytes]]:
 
     Of writers that overlap, one's whole file is left. Without `overwrite`, all others are refused.
     """
+    # The draft makes folders, which a slower process must not take for earlier work.
+    wait_for_all()
     try:
         if not leads():
             with io.BufferedWriter(_Nowhere()) as nowhere:
