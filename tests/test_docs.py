@@ -12,6 +12,7 @@ def python_examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_library_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -54,6 +55,7 @@ def test_the_flow_examples_run():
     np.testing.assert_allclose(again, names["x1"], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_sliced_flow_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -85,6 +87,7 @@ def test_the_example_config_loads(tmp_path):
     assert mmjax.load_config(tmp_path / "mine.py").flow.train_steps == 20_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["linen", "nnx", "equinox"])
 def test_a_model_of_each_library_is_improved_saved_and_loaded(library, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -69,6 +69,7 @@ def test_its_noise_level_follows_the_scale_of_the_data():
     np.testing.assert_allclose(1e5 * np.std(small), np.std(large), rtol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["classifier", "flow_corrector", "sliced"])
 def test_each_other_method_narrows_the_modes(method):
     settings = {"at_steps": [-1]} | (NETWORK if method != "sliced" else {})
@@ -93,6 +94,7 @@ def test_the_sliced_corrector_moves_new_samples_onto_each_times_backward_margina
         assert forward[n][:, 1].std() > 1.5 * backward[n][:, 1].std()
 
 
+@pytest.mark.slow
 def test_guidance_steers_to_a_label_that_the_flow_does_not_take():
     def unconditional(t, x):
         return velocity(t, x)
@@ -126,6 +128,7 @@ IMPROVE = partial(
 )
 
 
+@pytest.mark.slow
 def test_improve_with_the_score_corrector_beats_the_plain_sampler_and_is_saved(tmp_path):
     sampler = IMPROVE(correctors=[mmjax.CORRECTORS["score"](train_steps=800, learning_rate=1e-2)])
     assert {each.corrector for each in sampler.spec.corrections} == {"score"}
@@ -143,6 +146,7 @@ def test_improve_tunes_a_fitted_corrector_on_its_own_solver(score):
         IMPROVE(correctors=[score], budget=3)
 
 
+@pytest.mark.slow
 def test_a_users_objective_is_minimised_but_buys_no_harm(score):
     wanted = IMPROVE(correctors=[score], objective=lambda x: abs(width_of(x) - 0.35))
     assert width_of(wanted(FRESH, 1_500)) == pytest.approx(0.35, abs=0.03)

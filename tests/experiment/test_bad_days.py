@@ -23,6 +23,7 @@ for limit in (500, 3_000, 20_000):
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(finished, tmp_path):
     # It would leave cut files in the caches that other tests read.
     read_only = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "inf"}

@@ -96,6 +96,7 @@ def test_reference_statistics_are_cached_under_their_whole_protocol(cache):
         fd(data)
 
 
+@pytest.mark.slow
 def test_classifier_features_see_shapes_and_are_trained_once(tmp_path, monkeypatch):
     monkeypatch.setattr(
         feature_classifier,

@@ -34,6 +34,7 @@ def generated(*flags):
     return np.load("a.npz")["samples"]
 
 
+@pytest.mark.slow
 def test_a_conditional_flow_carries_its_labels_through_every_stage(config):
     config.flow.conditional, config.sampler.guidance_scale = True, 1.2
     config.correctors, config.schedule.search = ("score", "classifier", "sliced"), "whole"
@@ -71,6 +72,7 @@ def test_a_conditional_flow_carries_its_labels_through_every_stage(config):
         mmjax.run(config, "other")
 
 
+@pytest.mark.slow
 def test_guidance_steers_an_unconditional_flow_to_the_asked_class(config, capsys):
     config.correctors, config.guidance.at_steps = ("guidance",), (0, 1)
     config.guidance.update(train_steps=200, learning_rate=1e-2, batch_size=32)
@@ -85,6 +87,7 @@ def test_guidance_steers_an_unconditional_flow_to_the_asked_class(config, capsys
     assert mmjax.load("run", row="midpointx3").from_noise(np.zeros((1, 2))).shape == (1, 2)
 
 
+@pytest.mark.slow
 def test_a_flow_between_data_sets_carries_each_held_out_point_once(config, tmp_path):
     earlier = mmjax.load_data("two.npz").examples[:600] + np.float32([4, 0])
     np.save("earlier.npy", earlier)

@@ -78,6 +78,7 @@ def test_the_network_suits_the_data_and_keeps_what_the_user_set(shape, count, ex
     assert (net.kind, net.width, net.fold, config.improve.budget, net.depth) == (*expected, 7)
 
 
+@pytest.mark.slow
 def test_a_folders_class_is_asked_for_by_its_name(tmp_path):
     for n in range(60):
         (folder := tmp_path / "data" / ["2", "10"][n % 2]).mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ from mmjax.randomness import derive_seed
 from tests.helpers import tiny_config
 
 
+@pytest.mark.slow
 def test_a_budget_adds_the_improved_sampler_and_its_plain_rival_to_a_run(workdir):
     config = tiny_config()
     config.correctors, config.schedule.presets, config.diagnosis.count = (), (), 16
@@ -25,6 +26,7 @@ def test_a_budget_adds_the_improved_sampler_and_its_plain_rival_to_a_run(workdir
     np.testing.assert_allclose(samples, np.load(workdir / row["samples"])["samples"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_tuned_sampler_that_beats_improves_is_chosen_after_the_check(workdir):
     config = tiny_config()
     config.improve.update(budget=1.0, count=256, solvers=("euler",))

@@ -1,6 +1,8 @@
 import json
 import signal
 
+import pytest
+
 from mmjax.experiment.workdir import CONFIG
 from mmjax.storage.files import write_record
 from tests.helpers import python, tiny_config
@@ -40,6 +42,7 @@ def outcome(workdir):
     return [(row | {"seconds": None}, (workdir / row["samples"]).read_bytes()) for row in rows]
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_every_stage_ends_with_the_same_samples(finished, tmp_path):
     workdir = tmp_path / "run"
     write_record(workdir / "format.json", {})

@@ -32,7 +32,7 @@ def refusal(capsys, *arguments):
         ("--config=moons --config.flow.pretrained=flow.pt", "no such file or folder"),
         ("--config=moons --config.flow.pretrained=nowhere:flow", "No module named 'nowhere'"),
         ("--config=moons --config.evaluation.features=fid", "one of pixels, inception"),
-        ("--config=moons --config.evaluation.features=dinov2", "the data is rows"),
+        ("--config=moons --config.evaluation.features=dinov2", "they are for images"),
         ("--config=digits --config.evaluation.feature_weights=a.pth", "are for inception"),
         (
             "--config=digits --config.evaluation.features=inception "
@@ -44,7 +44,7 @@ def refusal(capsys, *arguments):
         ("--config=mnist_swf:inpainting --config.data.source=moons", "needs images"),
         (
             "--config=mnist_swf:inpainting,smoke --config.data.source=digits --config.swf.mask=top",
-            "one of bottom, right, centre, or a picture",
+            "one of bottom, right, centre, or an image",
         ),
         ("compare digits moons", "must be the same"),
         ("compare digits digits --features=vgg", "Choose from: pixels"),

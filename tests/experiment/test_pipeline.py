@@ -96,6 +96,7 @@ def test_a_second_run_does_no_work_even_without_marginals_or_with_unused_setting
     assert results_of(workdir)["rows"] == before["rows"]
 
 
+@pytest.mark.slow
 def test_a_changed_setting_redoes_what_depends_on_it_and_destroys_nothing(workdir):
     config, before = tiny_config(), results_of(workdir)
     config.score.sigma *= 2
@@ -103,6 +104,7 @@ def test_a_changed_setting_redoes_what_depends_on_it_and_destroys_nothing(workdi
     assert before in [results_of(folder) for folder in workdir.glob("stages/results-*")]
 
 
+@pytest.mark.slow
 def test_tuning_never_sees_the_test_split_and_changed_data_is_noticed(tmp_path):
     config = tiny_config()
     config.data.source, config.correctors = str(tmp_path / "data.npz"), ("score",)
@@ -158,6 +160,7 @@ def test_a_workdir_in_use_or_with_someone_elses_results_is_refused(tmp_path):
     assert (tmp_path / "results.json").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_one_channel_24x40_images_run_from_a_folder_to_a_report_and_back(tmp_path):
     folder = tmp_path / "<b>&photos"
     folder.mkdir()

@@ -146,6 +146,7 @@ def test_a_stored_config_is_not_run_as_python(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_run_corrects_another_runs_flow_in_its_units_and_then_holds_it(tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     config = plain_config("", "moons")
@@ -169,6 +170,7 @@ def test_a_run_corrects_another_runs_flow_in_its_units_and_then_holds_it(tmp_pat
     assert mmjax.load(second)(jax.random.key(0), 3).shape == (3, 2)
 
 
+@pytest.mark.slow
 def test_other_features_measure_the_same_samples_again(tmp_path, monkeypatch):
     monkeypatch.setattr(
         feature_classifier, "TRAIN_CONFIG", replace(feature_classifier.TRAIN_CONFIG, train_steps=20)

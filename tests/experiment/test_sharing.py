@@ -70,6 +70,7 @@ def test_source_points_are_shared_only_when_asked(tmp_path):
     np.testing.assert_array_equal(*samples)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["format_1/trained", "format_1/imported", "format_1/sliced", "format_1_classes/improved"],

@@ -17,6 +17,7 @@ from mmjax.randomness import derive_seed
 from tests.helpers import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["format_1/trained", "format_1/imported", "format_1/sliced", "format_1_classes/improved"],

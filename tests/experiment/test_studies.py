@@ -28,6 +28,7 @@ def test_the_cifar_studies_have_the_papers_settings():
     assert points["rk4"][0].evaluation.plain_budgets == (40, 44, 48, 52, 56, 60, 80, 160, 200, 400)
 
 
+@pytest.mark.slow
 def test_studies_share_the_runs_stages_and_leave_its_results_as_they_were(workdir):
     config, before = tiny_config(), json.loads((workdir / "results.json").read_text())
     config.schedule.presets, config.correctors = ("cifar10_classifier_1",), ("classifier",)
@@ -55,6 +56,7 @@ def test_studies_share_the_runs_stages_and_leave_its_results_as_they_were(workdi
     )
 
 
+@pytest.mark.slow
 def test_interpolation_stores_only_the_two_ends_and_a_poor_round_trip_is_named(tmp_path, caplog):
     config = tiny_config()
     config.flow.update(coupling="independent", train_steps=200, checkpoint_every=200)

@@ -21,6 +21,7 @@ def samples_of(workdir, results):
     return np.load(workdir / results["rows"][0]["samples"])["samples"]
 
 
+@pytest.mark.slow
 def test_a_run_by_class_generates_a_class_and_rides_where_its_record_is_too_large(tmp_path):
     config, digits = digits_config("classes"), mmjax.load_data("digits")
     recorded = samples_of(tmp_path, mmjax.run(config, tmp_path))
@@ -72,6 +73,7 @@ def test_a_run_on_rows_reports_new_samples_of_the_flow_that_it_saves(tmp_path):
     assert mmjax.run(config, tmp_path) == results
 
 
+@pytest.mark.slow
 def test_the_sliced_corrector_is_tuned_counted_and_loaded_like_the_others(workdir):
     config = tiny_config()
     config.correctors, config.schedule.presets = ("sliced",), ()

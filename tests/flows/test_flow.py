@@ -30,6 +30,7 @@ def test_declared_flops_are_the_unit_of_cost_and_are_charged_to_a_denoiser():
     assert cost == pytest.approx(10, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_flow_behind_a_callback_is_improved_once_it_declares_its_cost():
     options = {"key": KEY, "budget": 4, "count": 500, "batch_size": 500, "solvers": ["midpoint"]}
     assert "mmjax.Flow" in mmjax.improve(opaque, X0, **options).findings.reason

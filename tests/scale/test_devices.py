@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 
 import mmjax
 from tests.helpers import assert_same_run, python
@@ -18,6 +19,7 @@ mmjax.generate(sys.argv[1], sys.argv[2], count=13, batch_size=5)
 """
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_run_of_one_and_their_checkpoints_load_on_it(finished, tmp_path):
     workdir, out = tmp_path / "run", tmp_path / "samples.npz"
     process = python(

@@ -59,6 +59,7 @@ def small_steps(rate):
     return [one_step(replace(trainer, network=net), batch) for net in nets]
 
 
+@pytest.mark.slow
 def test_two_devices_drop_what_one_does():
     steps = on_two_devices(small_steps, 0.3), small_steps(0.3), small_steps(0.0)
     for two, one, without in zip(*steps, strict=True):

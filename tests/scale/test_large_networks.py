@@ -39,6 +39,7 @@ def error(found, expected):
     return optax.tree.norm(optax.tree.sub(found, expected)) / optax.tree.norm(expected)
 
 
+@pytest.mark.slow
 def test_parts_and_rematerialisation_give_the_gradient_of_the_whole_batch(weights, whole):
     trainer = replace(TRAINER, network=replace(NET, remat=True), microbatch=3)
     assert len(trainer.microbatches(BATCH)) == -(-7 // (3 * jax.device_count()))

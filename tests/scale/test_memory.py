@@ -28,6 +28,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc.")
 def test_ten_times_the_data_takes_little_more_memory(tmp_path):
     images, peaks = np.random.default_rng(0).integers(0, 256, (8_000, 32, 32, 3), "u1"), []

@@ -48,6 +48,7 @@ def wait_for(process, workdir, pattern):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_run_of_one_though_one_is_killed(finished, tmp_path):
     workdir = tmp_path / "run"
     process = launch(flag := begin(workdir, tiny_config()))
@@ -67,6 +68,7 @@ def test_two_processes_give_the_run_of_one_though_one_is_killed(finished, tmp_pa
     np.testing.assert_allclose(two, one, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_process_saves_for_all_and_other_devices_go_on(tmp_path):
     config = tiny_config()
     config.correctors, config.schedule.presets, config.evaluation.solvers = (), (), ()
@@ -86,6 +88,7 @@ def test_sigterm_to_one_process_saves_for_all_and_other_devices_go_on(tmp_path):
     assert_same_run(workdir, tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_sliced_particles_are_split_over_processes_and_their_devices(tmp_path):
     config = mmjax.load_config("fashion_swf:classes,smoke")
     config.data.source = "moons"

@@ -32,6 +32,7 @@ def excess_c2st(problem, *samplers):
     return [problem.c2st(sampler, COUNT) - 0.5 for sampler in samplers]
 
 
+@pytest.mark.slow
 def test_wrong_weights_are_put_right_whatever_the_scales_and_a_rare_mode_keeps_its_share():
     problem = make_problem(1, "weights", ("rare mode", "scales"), (6,))
     found, plain = improved_and_plain(problem)
@@ -44,6 +45,7 @@ def test_wrong_weights_are_put_right_whatever_the_scales_and_a_rare_mode_keeps_i
     assert "C2ST from" in str(found.findings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", ["none", "widths"])
 def test_outliers_leave_the_rest_of_their_column_alone(error):
     problem = make_problem(2, error, ("outliers",), (6,))
@@ -54,6 +56,7 @@ def test_outliers_leave_the_rest_of_their_column_alone(error):
     assert ours < (theirs + 0.02 if error == "none" else theirs / 3)
 
 
+@pytest.mark.slow
 def test_columns_keep_to_a_continuous_condition_and_the_file_gives_the_same_samples(tmp_path):
     problem = make_problem(3, "weights", ("condition",), (6,))
     found, _ = improved_and_plain(problem)
@@ -66,6 +69,7 @@ def test_columns_keep_to_a_continuous_condition_and_the_file_gives_the_same_samp
     np.testing.assert_array_equal(loaded(FRESH, COUNT, cond=cond), x)
 
 
+@pytest.mark.slow
 def test_a_bent_posterior_mean_is_straightened():
     truth = Mixture(np.ones(1), np.zeros((1, 2)), np.full((1, 2), 0.5), np.zeros(()), np.eye(2) / 2)
     problem = Problem(truth, truth._replace(slopes=0.7 * np.eye(2)), (2,), ("condition",))
@@ -87,6 +91,7 @@ def asked_class(problem, x, cond):
     return np.mean(distances.argmin(axis=1) == cond)
 
 
+@pytest.mark.slow
 def test_misplaced_classes_among_120_are_moved_and_the_others_stay():
     problem = classes_problem()
     cond = problem.draw(1, COUNT)[1]
@@ -111,6 +116,7 @@ def test_a_small_table_does_not_choose_a_solver_whose_samples_vary_too_little():
     assert np.std(found(FRESH, 4_000), axis=0).min() > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(8, 8), (100, 1)])
 def test_smooth_arrays_of_two_axes_are_fitted_through_a_pyramid(shape):
     noise = np.random.default_rng(0).standard_normal((1_000, *shape), np.float32)
@@ -125,6 +131,7 @@ def test_smooth_arrays_of_two_axes_are_fitted_through_a_pyramid(shape):
         assert x.mean() == pytest.approx(2, abs=0.1)
 
 
+@pytest.mark.slow
 @settings(max_examples=4, phases=[Phase.generate])
 @given(st.integers(0, 2**16))
 def test_no_problem_is_made_worse(seed):
@@ -137,6 +144,7 @@ def test_no_problem_is_made_worse(seed):
     assert ours <= theirs + 0.02
 
 
+@pytest.mark.slow
 def test_a_sliced_flow_keeps_a_rare_mode_beside_outliers_and_scales():
     problem = make_problem(5, "none", ("rare mode", "outliers", "scales"), (6,))
     data, rare = problem.draw(0, 20_000)[0], problem.truth
@@ -164,6 +172,7 @@ def test_a_saved_sliced_flow_keeps_to_known_columns(tmp_path):
     np.testing.assert_allclose(np.std(x[:, 4:6] - rows[:, 6:], axis=0), 0.05, rtol=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traits", [(), ("classes",)])
 def test_double_precision_is_corrected_too(float64, traits):
     problem = make_problem(1, "weights", traits, (6,), classes=2)

@@ -17,6 +17,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", SETTINGS)
 def test_a_corrector_moves_images_alike_in_either_layout(method):
     def displacement(axes):

@@ -74,6 +74,7 @@ def test_a_killed_search_goes_on_to_the_same_sampler_and_redoes_nothing(found, t
     assert len(list(workdir.iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_corrections_that_the_validation_data_dislikes_are_dropped(caplog):
     with caplog.at_level(logging.WARNING):
         sampler = mmjax.improve(FLOW, BENT, validation=RIGHT[::-1], **SMALL)
@@ -102,6 +103,7 @@ def test_a_flow_too_cheap_for_any_transport_says_so_and_a_bound_module_compiles_
     assert len(traces) < 20
 
 
+@pytest.mark.slow
 def test_conditions_go_with_their_samples_and_into_the_file(tmp_path):
     def flow(t, x, classes):
         return FLOW(t, x)
@@ -115,6 +117,7 @@ def test_conditions_go_with_their_samples_and_into_the_file(tmp_path):
     assert sampler(FRESH, 500).mean() == pytest.approx(MEAN + 0.5, abs=0.1)
 
 
+@pytest.mark.slow
 def test_latents_of_any_shape_start_from_their_own_source_and_are_judged_in_given_features(
     tmp_path,
 ):

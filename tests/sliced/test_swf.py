@@ -52,6 +52,7 @@ def test_new_rows_match_the_data_in_its_own_units_and_constant_columns_stay():
     assert min(found["precision"], found["recall"]) > 0.9
 
 
+@pytest.mark.slow
 def test_samples_get_the_asked_class_or_the_datas_mix():
     images, labels = flat_images(0)
     keep = (labels == "light") | (np.arange(2_000) % 3 == 0)
@@ -120,6 +121,7 @@ def test_an_interrupted_fit_resumes_to_the_same_samples(both, tmp_path, monkeypa
     assert len(list(tmp_path.glob("*/*.safetensors"))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["nothing", "leg-0"])
 def test_stages_that_ran_ahead_of_the_saved_particles_or_are_lost_are_fitted_again(
     both, tmp_path, monkeypatch, lost
