@@ -40,11 +40,12 @@ _log = logging.getLogger(__name__)
 
 
 def default_methods(flow: Flow, spatial: bool, budget: float) -> list[CorrectorMethod]:
-    """A pipeline gets only correctors that a scheduler can hold, so that its result is exported."""
-    transport = MomentsCorrector() if flow.pipeline else SlicedCorrector()
+    if flow.pipeline:
+        # A scheduler can hold it, and it takes no step from a model whose error is the solver's.
+        return [MomentsCorrector()]
     # The denoiser's noise levels suit images. A table gains more from another solver step.
     denoises = spatial and flow.nfe <= _FOR_ONE * budget
-    return [transport, *(Denoiser(sigma) for sigma in _DENOISER_SIGMAS if denoises)]
+    return [SlicedCorrector(), *(Denoiser(sigma) for sigma in _DENOISER_SIGMAS if denoises)]
 
 
 def propose(

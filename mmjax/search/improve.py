@@ -75,8 +75,8 @@ def improve(
             By default, 15% of `data` is held out.
         solvers: Names in `SOLVERS` to choose from. "fixed_step" means all but the adaptive ones.
         correctors: What to try: names in `CORRECTORS`, methods with settings, or results of
-            `fit_corrector`. The default is "sliced", or for a diffusers pipeline "moments", and for
-            images also "denoiser". With an empty list, the baseline is returned.
+            `fit_corrector`. The default is "sliced", and for images also "denoiser". For a
+            diffusers pipeline it is "moments" alone. With an empty list, the baseline is returned.
         features: Maps a NumPy batch of samples to [batch, features], in which samplers are compared
             by the Fréchet distance (FD). By default, features of the data itself are used.
         objective: Your own measure to minimise, in place of the FD. `objective(samples)`, or with

@@ -1,5 +1,6 @@
 """Examples for a flow whose data is not at hand: its own samples, solved with many steps."""
 
+import logging
 from pathlib import Path
 
 import jax
@@ -19,6 +20,8 @@ from mmjax.storage.store import locked_stage
 # A second-order solver with one evaluation a step, which never evaluates the velocity at t = 1.
 _SOLVER = "ab2"
 _FEWEST_STEPS, _STEPS_PER_BUDGET = 16, 4
+
+_log = logging.getLogger(__name__)
 
 
 def teacher_samples(
@@ -41,6 +44,7 @@ def teacher_samples(
     teacher = SamplerSpec.of(
         _SOLVER, max(_FEWEST_STEPS, int(_STEPS_PER_BUDGET * budget / flow.nfe))
     )
+    _log.info("With no data, the target is %d samples of %s.", count, teacher.solver_name)
     inputs = stage_inputs(workdir, "teacher", flow, shape, start) | {"count": count, "seed": seed}
     with locked_stage(workdir, "teacher", inputs) as store:
         no_data = Examples(np.zeros((0, *shape), np.float32))

@@ -25,7 +25,13 @@ Indices: TypeAlias = Int[np.ndarray, " batch"]
 
 
 def solve_paths(
-    sampler: Sampler, ends: Ends, steps: Sequence[int], *, backwards: bool, batch_size: int
+    sampler: Sampler,
+    ends: Ends,
+    steps: Sequence[int],
+    *,
+    backwards: bool,
+    batch_size: int,
+    on_solved: Callable[[int], object] = lambda paths: None,
 ) -> Paths:
     """Returns the states at the grid's `steps`. A solve goes no further than the last of those.
 
@@ -39,7 +45,11 @@ def solve_paths(
         states = trajectory(flow, x, times, sampler.solver) if len(route) > 1 else x[None]
         return states[kept].swapaxes(0, 1)
 
-    return np.concatenate(list(map_batches(solve, *ends, batch_size=batch_size))).swapaxes(0, 1)
+    batches = []
+    for batch in map_batches(solve, *ends, batch_size=batch_size):
+        batches.append(batch)
+        on_solved(len(batch))
+    return np.concatenate(batches).swapaxes(0, 1)
 
 
 def fill_store(
@@ -58,10 +68,11 @@ def fill_store(
     name = "backward marginals" if backwards else "forward marginals"
     with progress_bar(name, "paths", store.paths, store.filled) as bar:
         for start in range(store.filled, store.paths, block):
-            stop = min(start + block, store.paths)
-            chunk = ends(start, stop)
-            store.append(solve_paths(sampler, chunk, steps, backwards=backwards, batch_size=size))
-            bar.update(stop - start)
+            chunk = ends(start, min(start + block, store.paths))
+            paths = solve_paths(
+                sampler, chunk, steps, backwards=backwards, batch_size=size, on_solved=bar.update
+            )
+            store.append(paths)
             _return_freed_memory()
 
 
