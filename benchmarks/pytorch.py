@@ -1,4 +1,4 @@
-"""What calling PyTorch from mmjax costs, and what an exported scheduler and its moments cost.
+"""What calling PyTorch from mmjax costs, and what an exported scheduler costs.
 
 Needs the diffusers extra, and downloads google/ddpm-cifar10-32:
 
@@ -8,7 +8,6 @@ Needs the diffusers extra, and downloads google/ddpm-cifar10-32:
 import argparse
 import tempfile
 import time
-import tracemalloc
 from collections.abc import Callable
 
 import jax
@@ -93,16 +92,6 @@ def scheduler_share(pipe: DDPMPipeline, noise: np.ndarray) -> None:
     print(f"Its samples differ from the sampler's by at most {miss:.1e}.")
 
 
-def moments_memory() -> None:
-    for side in (32, 64, 128):
-        samples, target = np.random.default_rng(0).standard_normal((2, 64, 16, side, side), "f4")
-        tracemalloc.start()
-        moments.fit(samples, target)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        print(f"Fitting moments to 64 latents of 16x{side}x{side} adds {peak / 1e6:.0f} MB.")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--batch", type=int, default=16)
@@ -113,7 +102,6 @@ def main() -> None:
     print(f"Batch {arguments.batch}, {STEPS} steps, {torch.get_num_threads()} PyTorch threads.")
     compare_loops(pipe, noise, arguments.rounds)
     scheduler_share(pipe, noise)
-    moments_memory()
 
 
 if __name__ == "__main__":
