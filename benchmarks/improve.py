@@ -26,7 +26,7 @@ from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.experiment.features import load_features
 from mmjax.experiment.metrics import ReferenceSet
-from mmjax.experiment.report.pictures import mosaic
+from mmjax.experiment.report.images import mosaic
 from mmjax.experiment.workdir import finished_results, stored_config
 from mmjax.search.baselines import most_steps
 from mmjax.solvers import FIXED_STEP, solver_names

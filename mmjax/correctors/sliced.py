@@ -18,7 +18,7 @@ from mmjax.correctors.transport import Transport, from_params, to_params
 from mmjax.fields import Batch, Field, Params, Time
 from mmjax.metrics.scaling import is_spatial
 from mmjax.processes import by_leader
-from mmjax.sliced.pyramid import Stage, as_grid, grid_for, level_stages, plan
+from mmjax.sliced.pyramid import Stage, as_grid, grid_for, level_stages, schedule
 from mmjax.sliced.stage import stages_from_params, stages_to_params
 
 # The default is d · n / 50 directions for n examples of dimension d, within the limits below.
@@ -106,7 +106,7 @@ class SlicedCorrector(ChannelsLastMethod):
                 grid = as_grid(context.shape)
                 stages = level_stages(grid, self.windows, directions, context.count)
             else:
-                stages = plan(
+                stages = schedule(
                     grid_for(context.shape, spatial), math.ceil(directions), context.count
                 )
             if (cost := self._cost(context, described, stages, axes)) <= context.max_cost:

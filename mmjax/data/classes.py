@@ -26,7 +26,7 @@ class ClassList(NamedTuple):
     def names(self, label_names: Sequence[str]) -> list[str]:
         return [name_of(label, label_names) for label in self.labels]
 
-    def numbers(self, data: Subset) -> Int[np.ndarray, " count"]:
+    def indices(self, data: Subset) -> Int[np.ndarray, " count"]:
         """Returns the class index of each example."""
         labels = _labels(data)
         if len(unknown := np.setdiff1d(labels, self.labels)):

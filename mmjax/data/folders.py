@@ -16,6 +16,7 @@ from jaxtyping import Bool, Int
 from mmjax.data.classes import check_spellings
 from mmjax.data.dataset import Dataset, Source
 from mmjax.data.decoded import decoded
+from mmjax.data.image_files import SUFFIXES, read_image, upright_size
 from mmjax.data.images import (
     RGB,
     as_rgb,
@@ -25,7 +26,6 @@ from mmjax.data.images import (
     of_one_size,
     value_range,
 )
-from mmjax.data.picture_files import SUFFIXES, read_image, upright_size
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 

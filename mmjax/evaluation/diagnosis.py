@@ -47,7 +47,7 @@ def in_the_plane(forward: Samples, backward: Samples) -> Float[np.ndarray, "2 po
         return sides
     rows = np.concatenate(sides[:, :_MOST_EMBEDDED])
     tsne = TSNE(perplexity=min(30, len(rows) / 4), max_iter=400, init="random", random_state=0)
-    # Its threads would make the picture depend on the machine.
+    # Its threads would make the plot depend on the machine.
     with threadpool_limits(1):
         return tsne.fit_transform(rows).reshape(2, -1, 2)
 

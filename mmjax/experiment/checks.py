@@ -104,7 +104,7 @@ def check_data(config: ConfigDict, splits: Splits, source: Splits | None) -> Non
         _check_source(config, splits, source)
     if is_conditional(config, *config.correctors):
         with explaining(f"Cannot use the classes of {config.data.source}"):
-            ClassList.of(splits.train).numbers(splits.validation)
+            ClassList.of(splits.train).indices(splits.validation)
     if config.method == "swf":
         _check_task(config, splits)
     elif is_tuned(config):

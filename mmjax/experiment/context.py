@@ -101,7 +101,7 @@ class Context:
         part = part.at_most(count)
         x = self.units.encode(part[:])
         x = np.concatenate([x, x[:, :, ::-1]]) if flip else x
-        return Examples(x, np.resize(self.classes.numbers(part), len(x)) if self.classes else None)
+        return Examples(x, np.resize(self.classes.indices(part), len(x)) if self.classes else None)
 
     def states(self, part: Subset) -> Examples:
         """Returns as many examples as the search scores against, as the velocity takes them."""
@@ -130,7 +130,7 @@ class Context:
 
     def train_classes(self) -> np.ndarray:
         assert self.classes
-        return self.classes.numbers(self.splits.train)
+        return self.classes.indices(self.splits.train)
 
     def labels_digest(self) -> str:
         return digest({"classes": self.train_classes()})

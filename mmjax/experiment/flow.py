@@ -17,7 +17,7 @@ from mmjax.data.batches import examples_at, rows_at
 from mmjax.devices import on_own_devices
 from mmjax.experiment.context import Context, Trained, base_spec, class_count
 from mmjax.experiment.pretrained import fingerprint_classes
-from mmjax.experiment.report.pictures import mosaic
+from mmjax.experiment.report.images import mosaic
 from mmjax.experiment.workdir import IMPORTED, in_use
 from mmjax.fields import NO_CLASS, Field, Scalar, field_arguments
 from mmjax.flows.adapters import classifier_free

@@ -71,7 +71,7 @@ def invert_data(
                 "or if a column is constant."
             )
     dataset, units, velocity = read_examples(data, run, split), run.units, run.model.velocity
-    classes = run.classes and run.classes.numbers(Subset.whole(dataset))
+    classes = run.classes and run.classes.indices(Subset.whole(dataset))
     x = units.encode(dataset.examples)
     grid: dict[str, Any] = {"solver": solver, "steps": steps}
     if trace and units.images:

@@ -141,7 +141,7 @@ def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -
     examples, labels = load_split(found, split, fraction) if split or found.test else found.train
     if run.classes and labels is not None:
         labels = _as_the_run_labels(labels, found.label_names, run.classes, run.label_names)
-    # A folder of grey pictures is read with one channel, even for a flow of three.
+    # A folder of grey images is read with one channel, even for a flow of three.
     if examples.shape[1:] not in (shape, (*shape[:2], 1) if run.units.images else shape):
         raise UserError(f"This run takes examples of shape {shape}, not {examples.shape[1:]}.")
     return Dataset(np.broadcast_to(examples, (len(examples), *shape)), labels)

@@ -195,7 +195,7 @@ def _open_search(run: Context, flow: Trained, correctors: Mapping[str, Trained])
 def _scored_against(run: Context) -> dict[str, Any]:
     """Returns what scores depend on, beside the training data, which is in the flow's name."""
     parts = run.splits.train, run.splits.validation
-    labels = run.classes and digest({str(n): run.classes.numbers(p) for n, p in enumerate(parts)})
+    labels = run.classes and digest({str(n): run.classes.indices(p) for n, p in enumerate(parts)})
     inputs = {"validation": parts[1].digest(), "features": run.tuning_features.protocol}
     return inputs | in_use(labels=labels)
 

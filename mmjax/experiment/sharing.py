@@ -41,7 +41,7 @@ def share(workdir: str | Path, out: str | Path, *, with_data: bool = False) -> N
     """Writes a folder that `generate`, `invert`, `load` and `load_flow` open as they do `workdir`.
 
     It has the weights, the fitted corrections, the config and the metrics. It has no marginals,
-    samples, pictures or report, since those hold or show training examples.
+    samples, images or report, since those hold or show training examples.
 
     Args:
         workdir: A finished run.

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from mmjax.data.dataset import Examples
+from mmjax.data.image_files import read_image
 from mmjax.data.images import as_rgb
-from mmjax.data.picture_files import read_image
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError, explaining
 from mmjax.experiment.context import Context
@@ -98,28 +98,28 @@ class SlicedRun:
             write_npz(samples, [examples], count)
             if run.units.images:
                 write_tensors(
-                    samples.with_name(PREVIEW), self._pictures(space, moved, examples), {}
+                    samples.with_name(PREVIEW), self._image_grids(space, moved, examples), {}
                 )
             return {"seconds": moved.seconds / count}
 
         return flow, *stored_row(run.store.stage("samples", asked | {"flow": flow.name}), draw)
 
-    def _pictures(self, space: Space, moved: HeldOutSamples, examples: Examples) -> Tensors:
+    def _image_grids(self, space: Space, moved: HeldOutSamples, examples: Examples) -> Tensors:
         """Returns grids of images, each [rows, columns, ...], under their captions."""
         decode = self._run.units.decode
         classes = None if moved.points.classes is None else moved.points.classes[:PREVIEWS]
         stages = np.stack(
             [decode(space.decode(Points(x, classes))) for x in jnp.asarray(moved.previews)]
         )
-        pictures = {"New samples through the stages, from left to right": stages.swapaxes(0, 1)}
+        grids = {"New samples through the stages, from left to right": stages.swapaxes(0, 1)}
         if self._asked is not None:
-            pictures["A class in each column"] = _by_class(examples, self._asked)
+            grids["A class in each column"] = _by_class(examples, self._asked)
         if self._given is not None and space.known is not None:
             originals = decode(self._given[:PREVIEWS])
             masked = np.where(space.known, originals, np.uint8(128))
             caption = "What was given, its inpainting, and the held-out original"
-            pictures[caption] = np.stack([masked, examples[:PREVIEWS], originals])
-        return pictures
+            grids[caption] = np.stack([masked, examples[:PREVIEWS], originals])
+        return grids
 
     def _row(self, name: str, fitting: Fitting) -> dict[str, Any]:
         return {

@@ -59,7 +59,7 @@ def grid_for(shape: tuple[int, ...], spatial: bool) -> Grid:
     return as_grid(shape) if spatial else (1, 1, math.prod(shape))
 
 
-def plan(
+def schedule(
     grid: Grid, directions: int, particles: int, *, local: bool = True, pyramid: bool = True
 ) -> list[Stage]:
     """Divides about `directions` directions among doubling resolutions and shrinking windows."""

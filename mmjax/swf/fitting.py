@@ -21,7 +21,7 @@ from mmjax.metrics.scaling import is_spatial
 from mmjax.processes import by_leader
 from mmjax.randomness import derive_seed, one_key_each
 from mmjax.sliced.modes import has_rare_mode
-from mmjax.sliced.pyramid import grid_for, plan
+from mmjax.sliced.pyramid import grid_for, schedule
 from mmjax.sliced.space import Space
 from mmjax.sliced.stage import FittedStage, Points, fit_stages
 from mmjax.sliced.transport import MapOptions
@@ -105,7 +105,7 @@ class Fitting:
         grid = grid_for(self.space.shape, spatial)
         self._options = MapOptions(settings.knots, not spatial or has_rare_mode(self._data))
         directions = settings.directions or min(math.prod(grid) * -(-particles // 50), 10**6)
-        self.stages = plan(
+        self.stages = schedule(
             grid, directions, particles, local=settings.local, pyramid=settings.pyramid
         )
         self.directions = sum(stage.directions for stage in self.stages)

@@ -44,7 +44,7 @@ def refusal(capsys, *arguments):
         ("--config=mnist_swf:inpainting --config.data.source=moons", "needs images"),
         (
             "--config=mnist_swf:inpainting,smoke --config.data.source=digits --config.swf.mask=top",
-            "one of bottom, right, centre, or a picture",
+            "one of bottom, right, centre, or an image",
         ),
         ("compare digits moons", "must be the same"),
         ("compare digits digits --features=vgg", "Choose from: pixels"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mmjax import swf
 from mmjax.sliced.directions import draw_directions
-from mmjax.sliced.pyramid import Stage, level_stages, plan, upsampler
+from mmjax.sliced.pyramid import Stage, level_stages, schedule, upsampler
 from mmjax.sliced.stage import Points, fit_stage
 from mmjax.sliced.transport import MapOptions
 
@@ -26,7 +26,7 @@ def dense(directions, stage, step=0):
 
 @given(GRIDS, st.booleans(), st.booleans())
 def test_a_plan_spends_its_directions_and_ends_at_full_size(grid, local, pyramid):
-    stages = plan(grid, 300_000, 1_000, local=local, pyramid=pyramid)
+    stages = schedule(grid, 300_000, 1_000, local=local, pyramid=pyramid)
     assert sum(stage.directions for stage in stages) == pytest.approx(300_000, rel=0.02)
     assert [stage.grid for stage in stages] == sorted(stage.grid for stage in stages)
     assert stages[-1].grid == grid

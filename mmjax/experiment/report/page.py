@@ -1,4 +1,4 @@
-"""Puts the table, pictures and curves on one page."""
+"""Puts the table, images and curves on one page."""
 
 import base64
 import io
@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
 from mmjax.experiment.metrics import find_copies, stored_samples
-from mmjax.experiment.report import pictures, plots, table
+from mmjax.experiment.report import images, plots, table
 from mmjax.experiment.workdir import PREVIEW
 from mmjax.search.trials import read_trials
 from mmjax.storage.samples import read_npz, to_image
@@ -75,7 +75,7 @@ def _sample_groups(
         if row["corrector"]:
             after, caption = read_npz(paths[row["name"]])[:shown], f"Change from {base}"
             if real.dtype == np.uint8:
-                change, gain = pictures.differences(before, after)
+                change, gain = images.differences(before, after)
                 difference = show(f"{caption}, amplified {gain}x", change)
             else:
                 difference = _panel(caption, plots.scatter(after[:500], real, before[:500]))
@@ -86,18 +86,18 @@ def _sample_groups(
 def _sliced_groups(
     results: dict[str, Any], workdir: Path, real: Examples
 ) -> Iterator[list[_Panel]]:
-    """Yields real data with each flow's new samples, then the pictures of the whole method's."""
+    """Yields real data with each flow's new samples, then the images of the whole method's."""
     paths = {row["name"]: workdir / row["samples"] for row in results["rows"]}
     drawn = (_show(real, name, read_npz(path)) for name, path in paths.items())
     yield [_show(real, "Real training data", real), *drawn]
     if real.dtype == np.uint8:
         grids, _ = read_tensors(paths[results["chosen"]].with_name(PREVIEW))
-        yield [_panel(c, pictures.mosaic(np.concatenate(g), g.shape[1])) for c, g in grids.items()]
+        yield [_panel(c, images.mosaic(np.concatenate(g), g.shape[1])) for c, g in grids.items()]
 
 
 def _show(real: Examples, caption: str, examples: Examples) -> _Panel:
     if real.dtype == np.uint8:
-        return _panel(caption, pictures.mosaic(examples[:_IMAGES_SHOWN]))
+        return _panel(caption, images.mosaic(examples[:_IMAGES_SHOWN]))
     return _panel(caption, plots.scatter(examples[:_POINTS_SHOWN], real))
 
 
@@ -111,7 +111,7 @@ def _neighbours(results: dict[str, Any], workdir: Path, train: Subset) -> _Panel
     originals = np.where(mirrored[:, None, None, None], train[rows][:, :, ::-1], train[rows])
     pairs = np.stack([checked[closest], originals], axis=1).reshape(-1, *units.shape)
     caption = f"The likeliest copies of {row['name']}, each left of its nearest training image"
-    return _panel(caption, pictures.mosaic(pairs))
+    return _panel(caption, images.mosaic(pairs))
 
 
 def _curves(results: dict[str, Any], workdir: Path) -> Iterator[_Panel]:
