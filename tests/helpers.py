@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import mmjax
-from mmjax.training.log import read_history
+from mmjax.training.loop import read_history
 
 ROOT = Path(__file__).parents[1]
 MEAN, STD = 2.0, 0.5

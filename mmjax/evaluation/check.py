@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from mmjax.data.repeats import first_occurrences
+from mmjax.data.splits import first_occurrences
 from mmjax.evaluation.evaluator import Described, Evaluator, Scores, allowed_detail, fd_of
 from mmjax.evaluation.examples import Examples
 from mmjax.metrics.components import Rows

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from mmjax.data.repeats import first_occurrences
+from mmjax.data.splits import first_occurrences
 from mmjax.errors import UserError
 from mmjax.evaluation.examples import FEWEST, Examples
 from mmjax.fields import TO_CHANNELS_LAST

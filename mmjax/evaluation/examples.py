@@ -7,8 +7,13 @@ import jax
 import numpy as np
 from jaxtyping import Float32, PyTree
 
-from mmjax.data.repeats import first_occurrences, hold_out, shuffled
-from mmjax.data.splits import MAX_VALIDATION, VALIDATION_FRACTION
+from mmjax.data.splits import (
+    MAX_VALIDATION,
+    VALIDATION_FRACTION,
+    first_occurrences,
+    hold_out,
+    shuffled,
+)
 from mmjax.errors import UserError
 from mmjax.fields import BatchLike, as_state
 

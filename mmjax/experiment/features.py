@@ -15,7 +15,7 @@ from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
 from mmjax.devices import on_own_devices
 from mmjax.errors import UserError, explaining, look_up
-from mmjax.metrics.statistics import MAX_KEPT
+from mmjax.metrics.distances import MAX_KEPT
 from mmjax.pretrained.extractors import FID_SHA256, Extractor, dinov2, inception
 from mmjax.storage.paths import cache_folder
 from mmjax.training.batching import equal_batch_size, map_batches

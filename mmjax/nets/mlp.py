@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mmjax.fields import Batch, Classes
-from mmjax.nets.blocks import class_embedding, sinusoids
-from mmjax.nets.dropout import dropout
+from mmjax.nets.blocks import class_embedding, dropout, sinusoids
 
 
 class MLP(nn.Module):

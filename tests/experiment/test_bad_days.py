@@ -5,7 +5,7 @@ import pytest
 
 import mmjax
 from mmjax.main import main
-from mmjax.training.log import TrainingLog
+from mmjax.training.loop import TrainingLog
 from tests.helpers import python, tiny_config
 
 # The system refuses to let a file grow past the limit, as it does when the disk is full.

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import polynomial_kernel
 
-from mmjax.metrics import statistics
+from mmjax.metrics import distances as statistics
 from mmjax.metrics.distances import kernel_distance
 from mmjax.metrics.neighbours import nearest, precision_and_recall
 

@@ -6,9 +6,8 @@ import pytest
 
 import mmjax
 from mmjax.nets import build_network
-from mmjax.nets.blocks import attend
+from mmjax.nets.blocks import attend, dropout
 from mmjax.nets.classifier import Classifier
-from mmjax.nets.dropout import dropout
 from mmjax.nets.mlp import MLP
 from mmjax.nets.unet import UNet
 

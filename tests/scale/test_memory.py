@@ -13,7 +13,7 @@ from mmjax.data.sources import read_source
 from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.training.marginals import fill_store
-from mmjax.metrics.statistics import summarise
+from mmjax.metrics.distances import summarise
 from mmjax.storage.marginal_store import MarginalStore
 
 data = split_source(read_source(path := pathlib.Path(sys.argv[1]))).train

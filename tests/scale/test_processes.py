@@ -19,7 +19,7 @@ import pytest
 import mmjax
 from mmjax.experiment.workdir import CONFIG
 from mmjax.storage.files import write_record
-from mmjax.training.log import read_history
+from mmjax.training.loop import read_history
 from tests.helpers import ROOT, assert_same_run, python, tiny_config
 
 

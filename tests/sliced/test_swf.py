@@ -8,7 +8,7 @@ import pytest
 
 import mmjax
 from mmjax import UserError, swf
-from mmjax.metrics.statistics import distances, summarise
+from mmjax.metrics.distances import distances, summarise
 from mmjax.sliced import directions
 from mmjax.sliced import stage as stages
 from mmjax.swf import fitting as sliced

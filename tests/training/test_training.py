@@ -12,8 +12,7 @@ from mmjax import UserError
 from mmjax.data.batches import shuffled
 from mmjax.fields import field_arguments
 from mmjax.storage.checkpoints import open_checkpoints
-from mmjax.training.log import read_history
-from mmjax.training.loop import train
+from mmjax.training.loop import read_history, train
 from mmjax.training.step import TrainConfig, Trainer
 
 DATA = np.random.default_rng(0).normal(3, 0.1, (20, 2)).astype(np.float32)

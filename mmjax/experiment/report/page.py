@@ -20,7 +20,7 @@ from mmjax.experiment.workdir import PREVIEW
 from mmjax.search.trials import read_trials
 from mmjax.storage.samples import read_npz, to_image
 from mmjax.storage.tensors import read_tensors
-from mmjax.training.log import read_history
+from mmjax.training.loop import read_history
 
 _IMAGES_SHOWN = 48
 _POINTS_SHOWN = 2_000
