@@ -7,12 +7,12 @@ from .data.dataset import Dataset as Dataset
 from .data.sources import load_data as load_data
 from .errors import UserError as UserError
 from .evaluation.evaluator import Scores as Scores
+from .experiment.comparison import compare as compare
 from .experiment.config.defaults import default_config as default_config
 from .experiment.config.defaults import swf_config as swf_config
 from .experiment.config.loading import load_config as load_config
 from .experiment.generation import generate as generate
 from .experiment.inversion import invert_data as invert_data
-from .experiment.metrics import compare as compare
 from .experiment.pipeline import run as run
 from .experiment.pretrained import load_flow as load_flow
 from .experiment.saved import load as load

@@ -6,7 +6,7 @@ import pytest
 
 import mmjax
 from mmjax import UserError
-from mmjax.data.sources import DOWNLOADS
+from mmjax.data.named import DOWNLOADS
 from mmjax.storage.cache import download
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (30, 4, 4), np.uint8)
