@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from mmjax.fields import Batch
+from mmjax.metrics.components import Rows
+from mmjax.sliced.conditions import product
 
-Rows = Float[np.ndarray, "count size"]
 Square = Float[np.ndarray, "axes axes"]
 
 # Of the mean variance. It keeps the map from stretching an axis that has hardly any.
@@ -23,10 +23,8 @@ class Affine(NamedTuple):
     moves: Float[Array | np.ndarray, "axes size"]
 
     def __call__(self, x: Batch) -> Batch:
-        along = jnp.matmul(x.reshape(len(x), -1), self.axes, precision="highest")
-        return x + (self.shift + jnp.matmul(along, self.moves, precision="highest")).reshape(
-            x.shape
-        )
+        along = product(x.reshape(len(x), -1), self.axes)
+        return x + (self.shift + product(along, self.moves)).reshape(x.shape)
 
     def shrunk(self, variance: float) -> "Affine":
         """James-Stein shrinkage towards no move. `variance` is 1/n + 1/m, for the sets' sizes."""

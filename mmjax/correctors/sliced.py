@@ -85,9 +85,7 @@ class SlicedCorrector(ChannelsLastMethod):
     def simplified(self, params: Params) -> Params:
         """Ends with the first 1-D maps of the coordinates, which are far harder to overfit."""
         transports = {
-            index: {
-                name: part for name, part in parts.items() if name not in _AFTER_FIRST_MARGINALS
-            }
+            index: {name: parts[name] for name in parts if name not in _AFTER_FIRST_MARGINALS}
             for index, parts in params["transports"].items()
         }
         return params | {"transports": transports}
@@ -106,9 +104,8 @@ class SlicedCorrector(ChannelsLastMethod):
                 grid = as_grid(context.shape)
                 stages = level_stages(grid, self.windows, directions, context.count)
             else:
-                stages = schedule(
-                    grid_for(context.shape, spatial), math.ceil(directions), context.count
-                )
+                grid = grid_for(context.shape, spatial)
+                stages = schedule(grid, math.ceil(directions), context.count)
             if (cost := self._cost(context, described, stages, axes)) <= context.max_cost:
                 return described, stages, axes
             if all(stage.steps == 1 for stage in stages):

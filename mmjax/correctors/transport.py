@@ -15,6 +15,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, PyTree
 
 from mmjax.correctors.affine import Affine, fit_affine
+from mmjax.correctors.interface import Samples
 from mmjax.fields import Batch, Field, Time
 from mmjax.metrics.components import leading_axes
 from mmjax.metrics.scaling import Scaling, fit_scaling
@@ -22,12 +23,11 @@ from mmjax.sliced.conditions import Conditions, Encoded, fit_conditions
 from mmjax.sliced.means import Centre, balanced, fit_centre, fit_shifts
 from mmjax.sliced.modes import Modes, fit_modes, fit_transfers, has_rare_mode, transfer
 from mmjax.sliced.pyramid import Stage
-from mmjax.sliced.stage import FittedStage, Points, apply_stages, blank_stage, fit_stages
+from mmjax.sliced.stage import FittedStage, Points, blank_stage, fit_stages
 from mmjax.sliced.transport import MapOptions, Maps, fit_maps
 
 Flat = Float[Array, "batch size"]
 Table = Float[Array | np.ndarray, "groups size"]
-Side = tuple[Float[np.ndarray, "count *shape"], PyTree]
 
 _ROUNDS = 2
 # In standard errors. More leaves real differences, and less fits the noise of small tables.
@@ -83,7 +83,9 @@ def _displacement(transport: Transport, t: Time, x: Batch, cond: PyTree | None =
     state = _standardise(transport, x, cond)
     state = state._replace(z=_match(transport.first_marginals, state.z))
     points = _points(transport, state, x.shape)
-    z = apply_stages(transport.stages, points).x.reshape(len(x), -1)
+    for stage in transport.stages:
+        points = stage(points)
+    z = points.x.reshape(len(x), -1)
     z = _match(transport.last_marginals, transport.affine(z) if transport.affine else z)
     scaling, rows = _scaling(transport, state.modes), x.reshape(len(x), -1)
     moved = state.centre + (scaling.decode(z) if scaling else z)
@@ -127,7 +129,7 @@ def _points(transport: Transport, state: _Standardised, shape: tuple[int, ...]) 
     return Points(state.z.reshape(shape), code if code.size else None)
 
 
-def describe_data(data: Side, spatial: bool) -> Transport:
+def describe_data(data: Samples, spatial: bool) -> Transport:
     """Fits the parts that depend on the data alone. The result moves nothing yet."""
     x, cond = data
     rows, transport = x.reshape(len(x), -1), Transport(fit_conditions(cond))
@@ -151,8 +153,8 @@ def describe_data(data: Side, spatial: bool) -> Transport:
 
 def fit(
     described: Transport,
-    samples: Side,
-    data: Side,
+    samples: Samples,
+    data: Samples,
     stages: Sequence[Stage],
     *,
     axes: int,
@@ -167,27 +169,23 @@ def fit(
     The affine map matches `axes` principal axes. An example occurs `repeats` times, on average.
     """
     transport, target = described, _standardise(described, *data)
+    classes = len(described.conditions.class_codes)
     # In images, many differences that are each within their error add up to a visible one.
     tolerance = 0.0 if spatial else _TOLERANCE * np.sqrt(repeats)
     options = MapOptions(knots, not spatial or has_rare_mode(data[0]), tolerance)
     if described.centre and described.conditions.scaling:
         source = _standardise(described, *samples)
         errors = np.asarray(source.z - target.z.mean(axis=0)) * _units(described, target)
-        classes = len(described.conditions.class_codes)
         transport = transport._replace(bias=fit_centre(errors, source.given, classes))
     if len(described.conditions.labels):
         transport = _with_class_shifts(transport, samples, target)
     if described.modes:
         source, count = _standardise(transport, *samples), described.modes.number
         ours, theirs = (jax.device_get(each) for each in (source, target))
+        have, want = ((side.given.classes, side.modes) for side in (ours, theirs))
         transport = transport._replace(
             mode_shifts=fit_shifts((ours.z, ours.modes), (theirs.z, theirs.modes), count),
-            transfers=fit_transfers(
-                (ours.given.classes, ours.modes),
-                (theirs.given.classes, theirs.modes),
-                len(described.conditions.class_codes),
-                count,
-            ),
+            transfers=fit_transfers(have, want, classes, count),
         )
 
     def marginals(z: Flat) -> Maps:
@@ -200,9 +198,8 @@ def fit(
     forward = _points(transport, source._replace(z=_match(first, source.z)), samples[0].shape)
     backward, moved = _points(transport, target, data[0].shape), forward
     fitted: list[FittedStage] = []
-    for stage, points in fit_stages(
-        forward, backward, stages, seed, options=options, on_step=on_step
-    ):
+    fitting = fit_stages(forward, backward, stages, seed, options=options, on_step=on_step)
+    for stage, points in fitting:
         fitted, moved = [*fitted, stage], points
     z, goal = moved.x.reshape(source.z.shape), np.asarray(target.z)
     affine = fit_affine(np.asarray(z), goal, leading_axes(goal, axes))
@@ -213,7 +210,7 @@ def fit(
     )
 
 
-def _with_class_shifts(transport: Transport, samples: Side, target: _Standardised) -> Transport:
+def _with_class_shifts(transport: Transport, samples: Samples, target: _Standardised) -> Transport:
     """Compares standardised values, which neither outliers nor the modes' weights move much."""
     scale, classes = _units(transport, target), len(transport.conditions.labels)
     shifts = np.zeros((classes, len(scale)), np.float32)

@@ -1,6 +1,5 @@
 """The flow's stage: training a flow from its config section, or taking in a pretrained one."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -24,7 +23,7 @@ from mmjax.flows.adapters import classifier_free
 from mmjax.flows.couplings import couple
 from mmjax.flows.fingerprint import fingerprint, matching_fingerprint
 from mmjax.flows.paths import flow_matching_loss
-from mmjax.nets import NETS, build_network
+from mmjax.nets import NETS, build_network, fields_of
 from mmjax.pretrained.families import UserFlow
 from mmjax.pretrained.network import NetworkFlow
 from mmjax.processes import by_leader
@@ -150,17 +149,15 @@ def _pairs(run: Context, pair: Callable[..., np.ndarray]) -> Batches:
 def build_trainer(
     section: ConfigDict, net: nn.Module, shape: tuple[int, ...], loss: Loss, seed: int
 ) -> Trainer:
-    train_config, options = (
-        TrainConfig(**_fields_of(TrainConfig, section)),
-        _fields_of(Trainer, section),
-    )
+    train_config = TrainConfig(**fields_of(TrainConfig, section))
+    options = fields_of(Trainer, section)
     return Trainer(net, field_arguments(shape), loss, train_config, seed, **options)
 
 
 def training_inputs(section: ConfigDict) -> dict[str, Any]:
     """Returns the settings of the network and the training that the trained weights depend on."""
-    net = {"kind": section.net.kind} | _fields_of(NETS[section.net.kind], section.net)
-    train_config = _fields_of(TrainConfig, section)
+    net = {"kind": section.net.kind} | fields_of(NETS[section.net.kind], section.net)
+    train_config = fields_of(TrainConfig, section)
     net.pop("remat", None)
     del train_config["checkpoint_every"]
     return {"net": net} | train_config
@@ -168,7 +165,3 @@ def training_inputs(section: ConfigDict) -> dict[str, Any]:
 
 def flow_loss(*arguments: Any, **path: Any) -> dict[str, Scalar]:
     return {"flow_matching": flow_matching_loss(*arguments, **path)}
-
-
-def _fields_of(kind: type, settings: ConfigDict) -> dict[str, Any]:
-    return {f.name: settings[f.name] for f in dataclasses.fields(kind) if f.name in settings}

@@ -19,11 +19,14 @@ _MOST_CHANNELS = 16
 def build_network(settings: Mapping[str, Any], classes: int = 0) -> MLP | UNet:
     """Returns the network of `settings["kind"]`, with those of the settings that it has."""
     kind = look_up(NETS, settings["kind"], "network")
-    own: dict[str, Any] = {
-        f.name: settings[f.name] for f in dataclasses.fields(kind) if f.name in settings
-    }
+    own = fields_of(kind, settings)
     own |= {name: tuple(value) for name, value in own.items() if isinstance(value, list)}
     return kind(**own, classes=classes)
+
+
+def fields_of(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of `settings` that are fields of the dataclass `kind`."""
+    return {f.name: settings[f.name] for f in dataclasses.fields(kind) if f.name in settings}
 
 
 def suits_unet(shape: tuple[int, ...]) -> bool:

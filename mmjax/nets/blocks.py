@@ -15,6 +15,8 @@ from mmjax.fields import NO_CLASS, Classes
 from mmjax.nets.convolution import Maps, convolve
 from mmjax.nets.precision import has_tensor_cores
 
+# One time for the whole batch, or one for each example.
+Times: TypeAlias = Float[Array, "*batch"]
 # A scalar time gives one row, which the whole batch shares.
 Embedding: TypeAlias = Float[Array, "#batch features"]
 Heads: TypeAlias = Float[Array, "batch pixels heads channels"]
@@ -23,7 +25,7 @@ Heads: TypeAlias = Float[Array, "batch pixels heads channels"]
 _FUSED = range(8, 129, 8)
 
 
-def sinusoids(t: Float[Array, "*batch"], size: int, slowest: float = 1e-4) -> Embedding:
+def sinusoids(t: Times, size: int, slowest: float = 1e-4) -> Embedding:
     """Cosines and then sines of `t`, at frequencies that fall from 1 towards `slowest`."""
     frequencies = slowest ** (jnp.arange(size // 2) / (size // 2))
     angles = jnp.reshape(t, (-1, 1)) * frequencies

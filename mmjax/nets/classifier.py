@@ -4,7 +4,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from mmjax.fields import Batch, Classes
-from mmjax.nets.blocks import Maps, conv
+from mmjax.nets.blocks import Maps, Times, conv
 from mmjax.nets.mlp import MLP
 from mmjax.nets.unet import UNet
 
@@ -20,14 +20,14 @@ class Classifier(nn.Module):
 
     @nn.compact
     def __call__(
-        self, t: Float[Array, "*batch"], x: Batch, classes: Classes | None = None
+        self, t: Times, x: Batch, classes: Classes | None = None
     ) -> Float[Array, "batch *outputs"]:
         logits = nn.Dense(self.outputs or 1, name="logit")(self.features(t, x, classes))
         return logits if self.outputs else logits[:, 0]
 
     @nn.compact
     def features(
-        self, t: Float[Array, "*batch"], x: Batch, classes: Classes | None = None
+        self, t: Times, x: Batch, classes: Classes | None = None
     ) -> Float[Array, "batch 64"]:
         h = self.trunk.features(t, x, classes)
         if isinstance(self.trunk, UNet):

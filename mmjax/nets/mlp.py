@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mmjax.fields import Batch, Classes
-from mmjax.nets.blocks import class_embedding, dropout, sinusoids
+from mmjax.nets.blocks import Times, class_embedding, dropout, sinusoids
 
 
 class MLP(nn.Module):
@@ -19,9 +19,7 @@ class MLP(nn.Module):
     classes: int = 0
 
     @nn.compact
-    def __call__(
-        self, t: Float[Array, "*batch"], x: Batch, classes: Classes | None = None
-    ) -> Batch:
+    def __call__(self, t: Times, x: Batch, classes: Classes | None = None) -> Batch:
         out = nn.Dense(2 * math.prod(x.shape[1:]), kernel_init=nn.initializers.zeros, name="out")
         # Much of a velocity or a score is a multiple of x. The gain lets that part bypass `width`.
         shift, gain = jnp.split(out(self.features(t, x, classes)), 2, axis=1)
@@ -29,7 +27,7 @@ class MLP(nn.Module):
 
     @nn.compact
     def features(
-        self, t: Float[Array, "*batch"], x: Batch, classes: Classes | None = None
+        self, t: Times, x: Batch, classes: Classes | None = None
     ) -> Float[Array, "batch width"]:
         """Returns the activations that the last layer reads."""
         time = sinusoids(20 * t, 16, slowest=0.03)

@@ -3,18 +3,10 @@
 import flax.linen as nn
 import jax.numpy as jnp
 from einops import rearrange, repeat
-from jaxtyping import Array, Float
 
 from mmjax.fields import Classes
-from mmjax.nets.blocks import (
-    AttentionBlock,
-    Maps,
-    Norm,
-    ResidualBlock,
-    class_embedding,
-    conv,
-    sinusoids,
-)
+from mmjax.nets import blocks
+from mmjax.nets.blocks import AttentionBlock, Maps, Norm, ResidualBlock, Times, conv
 
 
 class UNet(nn.Module):
@@ -57,20 +49,20 @@ class UNet(nn.Module):
     remat: bool = False
 
     @nn.compact
-    def __call__(self, t: Float[Array, "*batch"], x: Maps, classes: Classes | None = None) -> Maps:
+    def __call__(self, t: Times, x: Maps, classes: Classes | None = None) -> Maps:
         _, height, width, channels = x.shape
         h = conv(channels * self.fold**2, "conv_out", zero=True)(self.features(t, x, classes))
         h = rearrange(h, "b h w (i j c) -> b (h i) (w j) c", i=self.fold, j=self.fold)
         return h[:, :height, :width]
 
     @nn.compact
-    def features(self, t: Float[Array, "*batch"], x: Maps, classes: Classes | None = None) -> Maps:
+    def features(self, t: Times, x: Maps, classes: Classes | None = None) -> Maps:
         """Returns the activations that the last layer reads."""
-        time = sinusoids(t * self.time_scale, self.width, self.slowest_frequency)
+        time = blocks.sinusoids(t * self.time_scale, self.width, self.slowest_frequency)
         time = nn.Dense(4 * self.width, name="time_in")(time.astype(x.dtype))
         time = nn.Dense(4 * self.width, name="time_out")(nn.silu(time))
         if self.classes or classes is not None:
-            time += class_embedding(classes, self.classes, 4 * self.width)
+            time += blocks.class_embedding(classes, self.classes, 4 * self.width)
         normalise = Norm(self.groups, self.norm_epsilon)
         channels = [round(self.width * multiplier) for multiplier in self.multipliers]
         residual = nn.remat(ResidualBlock) if self.remat else ResidualBlock

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from mmjax.fields import Field
 from mmjax.flows.adapters import DiffusionFlow
-from mmjax.nets import NETS
+from mmjax.nets import NETS, build_network
 from mmjax.nets.mlp import MLP
 from mmjax.nets.precision import apply_in_bfloat16, has_bfloat16
 from mmjax.nets.unet import UNet
@@ -57,9 +57,8 @@ class NetworkFlow:
     @classmethod
     def load(cls, path: Path) -> "NetworkFlow":
         arrays, record = read_tensors(path)
-        settings = record["net"]
-        settings |= {key: tuple(v) for key, v in settings.items() if isinstance(v, list)}
-        net = NETS[settings.pop("kind")](**settings)
+        classes = record["net"].pop("classes", 0)
+        net = build_network(record["net"], classes)
         shape, alpha_bars = tuple(record["shape"]), arrays.get("schedule")
         return cls(record["kind"], net, arrays["weights"], shape, record["prediction"], alpha_bars)
 

@@ -100,15 +100,6 @@ def fit_stages(
         yield fitted, (particles := after(particles))
 
 
-def apply_stages(
-    stages: Sequence[FittedStage], points: Points, after: Callable[[Points], Points] = lambda p: p
-) -> Points:
-    """Moves new points through fitted stages. `after` acts on the points after each stage."""
-    for stage in stages:
-        points = after(stage(points))
-    return points
-
-
 def _code_length(classes: Code | None) -> int:
     if classes is None:
         return 0

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Float, Int, Shaped
+from jaxtyping import ArrayLike, Bool, Float, Shaped
 
 from mmjax.errors import UserError
 from mmjax.fields import BatchLike, as_state
@@ -36,7 +36,7 @@ FLOW = "flow.safetensors"
 # The name holds the method's version, so that a fit begun by another version starts again.
 _PROGRESS = "progress-2.safetensors"
 _HELD_OUT = "riders"  # The held-out samples' key in that file.
-PREVIEWS = 8
+PREVIEWS, _PREVIEWED_STAGES = 8, 12
 _SAMPLES_PER_DEVICE = 10_000
 # The particles may be gigabytes, so saving them takes at most this fraction of the time.
 _SAVING_FRACTION = 0.03
@@ -138,7 +138,8 @@ class Fitting:
         self, held_out: Points, folder: Path | None, flow: SlicedFlow | None = None
     ) -> HeldOutSamples:
         """Applies `flow` to held-out samples. With none, applies each stage as it is fitted."""
-        shown = _previewed(len(flow.stages if flow else self.stages))
+        last = len(flow.stages if flow else self.stages) - 1
+        shown = np.unique(np.linspace(0, last, _PREVIEWED_STAGES).round().astype(int))
         previews = np.zeros((len(shown), *held_out.x[:PREVIEWS].shape), np.float32)
         space = flow.space if flow else self.space
         size = equal_batch_size(len(held_out.x), _SAMPLES_PER_DEVICE * jax.device_count())
@@ -219,8 +220,3 @@ class Fitting:
             None if self._labels is None else self._labels[rows],
             None if self.space.known is None else self._data[rows],
         )
-
-
-def _previewed(stages: int) -> Int[np.ndarray, " shown"]:
-    """Returns the numbers of the stages, 12 at most, after which `apply` keeps a preview."""
-    return np.unique(np.linspace(0, stages - 1, 12).round().astype(int))

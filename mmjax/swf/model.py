@@ -12,13 +12,7 @@ from mmjax.fields import Batch, BatchLike, as_state
 from mmjax.randomness import one_key_each
 from mmjax.sliced.means import Centre
 from mmjax.sliced.space import Space
-from mmjax.sliced.stage import (
-    FittedStage,
-    Points,
-    apply_stages,
-    stages_from_params,
-    stages_to_params,
-)
+from mmjax.sliced.stage import FittedStage, Points, stages_from_params, stages_to_params
 from mmjax.storage.paths import as_path
 from mmjax.storage.tensors import Tensors, check_replaceable, read_tensors, write_tensors
 
@@ -76,7 +70,9 @@ class SlicedFlow:
         return self.space.decode(self.apply(start), images)
 
     def apply(self, points: Points) -> Points:
-        return apply_stages(self.stages, points, after=self.space.clip)
+        for stage in self.stages:
+            points = self.space.clip(stage(points))
+        return points
 
     def save(self, path: str | Path) -> None:
         """Writes the flow as one safetensors file.
@@ -120,12 +116,12 @@ def write_stages(
     path: Path,
     stages: Sequence[FittedStage],
     shape: tuple[int, ...],
-    arrays: Tensors | None = None,
+    arrays: Tensors,
     **record: Any,
 ) -> None:
     """Stores `stages` for examples of `shape`, with the caller's other arrays and values."""
     params = stages_to_params(stages, shape)
-    write_tensors(path, (arrays or {}) | {"maps": params.pop("maps")}, record | params)
+    write_tensors(path, arrays | {"maps": params.pop("maps")}, record | params)
 
 
 def read_stages(path: Path) -> tuple[list[FittedStage], Tensors, dict[str, Any]]:
