@@ -40,9 +40,8 @@ def read_npy(path: Path, reading: Reading) -> Source:
 
 def read_npz(path: Path, reading: Reading) -> Source:
     with zipfile.ZipFile(path) as archive:
-        saved_as = {
-            key.lower(): key for key in (n.removesuffix(".npy") for n in archive.namelist())
-        }
+        stored = [name.removesuffix(".npy") for name in archive.namelist()]
+    saved_as = {key.lower(): key for key in stored}
     labels = next((key for key in _LABEL_KEYS if key in saved_as), None)
     # np.savez(path, images, labels) uses these names, as in OpenAI's sample batches.
     if set(saved_as) == {"arr_0", "arr_1"}:
@@ -72,9 +71,8 @@ def read_npz(path: Path, reading: Reading) -> Source:
     names, wanted = read_member(path, saved_as["columns"]).tolist(), list(reading.columns)
     if not any(wanted) or wanted == names:
         return source._replace(columns=tuple(names))
-    indices = [
-        look_up({name: n for n, name in enumerate(names)}, name, "column") for name in wanted
-    ]
+    index_of = {name: index for index, name in enumerate(names)}
+    indices = [look_up(index_of, name, "column") for name in wanted]
     rows = _converted(source.train.examples, lambda batch: batch[:, indices])
     return Source(source.train._replace(examples=rows), columns=tuple(wanted))
 
@@ -170,7 +168,7 @@ def _finite_range(array: np.ndarray) -> tuple[float, float]:
     return low, high
 
 
-def _check_rounding(rows: Real[np.ndarray, "count features"], names: Sequence[str] = ()) -> None:
+def _check_rounding(rows: Real[np.ndarray, "count features"], names: Sequence[str]) -> None:
     """Refuses a column so far from 0 that rounding to float32 would merge its values.
 
     `names` are the names of the columns, for messages.
@@ -190,9 +188,8 @@ def _check_rounding(rows: Real[np.ndarray, "count features"], names: Sequence[st
         name = names[column] if names else f"column {column + 1}"
         note = f"{name} has {worst:.16g}, which float32 rounds to {np.float32(worst):.16g}."
         # Dates, times and codes: integers that share their leading digits.
-        like_dates = (
-            size[column] < 2**63 and span[column] < size[column] / 2 and not any(values % 1)
-        )
+        whole = size[column] < 2**63 and not any(values % 1)
+        like_dates = whole and span[column] < size[column] / 2
         if like_dates or (narrow[column] and errors.max() > _HARMLESS * span[column]):
             raise UserError(
                 f"{note} Subtract a starting value from the column. "

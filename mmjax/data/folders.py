@@ -13,19 +13,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
+from mmjax.data import images
 from mmjax.data.classes import check_spellings
 from mmjax.data.dataset import Dataset, Source
 from mmjax.data.decoded import decoded
 from mmjax.data.image_files import SUFFIXES, read_image, upright_size
-from mmjax.data.images import (
-    RGB,
-    as_rgb,
-    check_depth,
-    drop_colour_if_grey,
-    is_high_depth,
-    of_one_size,
-    value_range,
-)
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
@@ -58,20 +50,19 @@ def read_image_folder(folder: Path, reading: Reading) -> Source:
     else:
         names = [name[2:] if name[0] == name[1] else name[1:] for name in names]
     order, training = np.argsort(is_test, kind="stable"), int(np.sum(~is_test))
-    images = _read_images([folder / paths[n] for n in order], reading)
+    pixels = _read_images([folder / paths[n] for n in order], reading)
     if lists := _label_lists(folder, paths):
         listed = _listed_labels(lists, [paths[n] for n in order])
-        return Source.cut(Dataset(images, listed), training)
+        return Source.cut(Dataset(pixels, listed), training)
     classes = [names[n][0] if len(names[n]) > 1 else "" for n in order]
     if any(classes[:training]) and not all(classes[:training]):
-        _log.warning(
-            "%s is in no subfolder, so no image gets a class.", paths[order[classes.index("")]]
-        )
+        loose = paths[order[classes.index("")]]
+        _log.warning("%s is in no subfolder, so no image gets a class.", loose)
     known, labels = np.unique(classes if all(classes) else classes[:training], return_inverse=True)
     if not all(known):
-        return Source.cut(Dataset(images), training)
+        return Source.cut(Dataset(pixels), training)
     check_spellings(known.tolist())
-    return Source.cut(Dataset(images, labels), training)._replace(label_names=tuple(known.tolist()))
+    return Source.cut(Dataset(pixels, labels), training)._replace(label_names=tuple(known.tolist()))
 
 
 def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
@@ -85,15 +76,15 @@ def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
             )
     ranges_16_bit, animations = [], []
 
-    def read(file: Path) -> tuple[Path, RGB]:
-        rgb = as_rgb(file, image := read_image(file), reading)
-        if is_high_depth(image) and not reading.pixel_range:
-            ranges_16_bit.append(value_range(image))
+    def read(file: Path) -> tuple[Path, images.RGB]:
+        rgb = images.as_rgb(file, image := read_image(file), reading)
+        if images.is_high_depth(image) and not reading.pixel_range:
+            ranges_16_bit.append(images.value_range(image))
         if image.info.get("animated"):
             animations.append(file)
         return file, rgb
 
-    def named() -> Iterator[tuple[Path, RGB]]:
+    def named() -> Iterator[tuple[Path, images.RGB]]:
         if files[0].stat().st_size < _MIN_BYTES_FOR_THREADS:
             yield from map(read, files)
             return
@@ -102,17 +93,17 @@ def _read_images(files: list[Path], reading: Reading) -> np.ndarray:
                 yield from decoders.map(read, files[start : start + _DECODED_AT_ONCE])
 
     def parts() -> Iterator[Dataset]:
-        yield from (Dataset(image[None]) for image in of_one_size(named(), len(files)))
+        yield from (Dataset(image[None]) for image in images.of_one_size(named(), len(files)))
         # Checked inside the generator, so that refused images never reach the cache.
         if ranges_16_bit:
-            check_depth(ranges_16_bit)
+            images.check_depth(ranges_16_bit)
             _log.warning(
                 "Images with 16 bits were scaled to 8 bits, %d in all.", len(ranges_16_bit)
             )
         if animations:
             _log.warning("Animations, such as %s, give only their first frame.", min(animations))
 
-    return drop_colour_if_grey(decoded(files, reading, parts()).examples)
+    return images.drop_colour_if_grey(decoded(files, reading, parts()).examples)
 
 
 def _test_mask(names: list[tuple[str, ...]]) -> Bool[np.ndarray, " count"] | None:
@@ -147,13 +138,11 @@ def _image_paths(folder: Path) -> list[Path]:
         inner = Path(parent).relative_to(folder)
         names = (name for name in files if not name.startswith(_HIDDEN))
         paths += [inner / name for name in names if name.lower().endswith(SUFFIXES + _UNSUPPORTED)]
-    if unsupported := [path for path in paths if path.suffix.lower() in _UNSUPPORTED]:
+    if skipped := [path for path in paths if path.suffix.lower() in _UNSUPPORTED]:
         _log.warning(
-            "Skipped %d images in unsupported formats, such as %s.",
-            len(unsupported),
-            unsupported[0],
+            "Skipped %d images in unsupported formats, such as %s.", len(skipped), skipped[0]
         )
-    return sorted(set(paths) - set(unsupported), key=_name)
+    return sorted(set(paths) - set(skipped), key=_name)
 
 
 def _name(path: Path) -> tuple[str, ...]:

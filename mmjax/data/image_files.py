@@ -14,30 +14,10 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from mmjax.errors import UserError
 
-_PHOTO_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".heic",
-    ".heif",
-    ".hif",
-    ".avif",
-    ".tif",
-    ".tiff",
-)
-SUFFIXES = (
-    *_PHOTO_SUFFIXES,
-    ".png",
-    ".webp",
-    ".gif",
-    ".bmp",
-    ".jp2",
-    ".pbm",
-    ".pgm",
-    ".pnm",
-    ".ppm",
-)
+_PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".heic", ".heif", ".hif", ".avif")
+_RASTER_SUFFIXES = (".tif", ".tiff", ".png", ".webp", ".gif", ".bmp", ".jp2")
+_NETPBM_SUFFIXES = (".pbm", ".pgm", ".pnm", ".ppm")
+SUFFIXES = _PHOTO_SUFFIXES + _RASTER_SUFFIXES + _NETPBM_SUFFIXES
 # Pillow picks a format by content, and would pass an EPS file with any suffix to Ghostscript.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "HEIF")
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")

@@ -90,9 +90,8 @@ def _from_text(text: str, delimiter: str, decimal: str, reading: Reading) -> Tex
     if any(names[len(columns) :]):
         raise UserError(f"its header names more columns than the {len(columns)} of its rows.")
     names = (names + [""] * len(columns))[: len(columns)] if names else []
-    return TextTable(
-        names, [column.filter(filled) for column in columns], lines, delimiter, decimal
-    )
+    columns = [column.filter(filled) for column in columns]
+    return TextTable(names, columns, lines, delimiter, decimal)
 
 
 def _delimited(text: str, decimal: str) -> tuple[str, str]:

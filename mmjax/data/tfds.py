@@ -66,10 +66,8 @@ def _prepared(name: str) -> Any:
                 # A run's processes start together. One prepares the data, and the others wait.
                 with FileLock(Path(builder.data_dir_root, ".mmjax.lock")):
                     builder = tfds.builder(name)
-                    settings = tfds.download.DownloadConfig(try_download_gcs=False)
-                    builder.download_and_prepare(
-                        download_config=settings, file_format="array_record"
-                    )
+                    config = tfds.download.DownloadConfig(try_download_gcs=False)
+                    builder.download_and_prepare(download_config=config, file_format="array_record")
         except UserError:
             raise
         except tfds.core.registered.DatasetNotFoundError:

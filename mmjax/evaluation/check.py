@@ -82,9 +82,8 @@ class Check:
         # Harm that any real examples show is real, so marginals and regions use all of them.
         real = Described(*map(np.vstack, zip(self._training, self._held, strict=True)))
         self._quantiles = quantiles(real.coordinates)
-        self._shown = np.random.RandomState(0).permutation(real.coordinates.shape[1])[
-            :_MOST_COLUMNS
-        ]
+        order = np.random.RandomState(0).permutation(real.coordinates.shape[1])
+        self._shown = order[:_MOST_COLUMNS]
         self._blur = fit_blurring(real.coordinates[distinct][:, self._shown])
         columns = self._columns(real)
         self._regions = fit_regions(columns)
@@ -109,9 +108,8 @@ class Check:
             ours, held = folds != fold, self._held_folds != fold
             fd = fd_of(described.features[ours], self._held.features[held])
             detail = fd_of(described.detail[ours], self._held.detail[held])
-            left_out.append(
-                (fd, detail, (right[0][ours[half:]].mean() + right[1][held].mean()) / 2)
-            )
+            c2st = (right[0][ours[half:]].mean() + right[1][held].mean()) / 2
+            left_out.append((fd, detail, c2st))
         marginals = np.abs(quantiles(described.coordinates) - self._quantiles).mean(axis=0)
         counts, expected = self._regions(columns), count * self._fractions
         coverage = (counts / np.maximum(expected, 1))[expected >= _FEWEST_EXPECTED]
@@ -137,9 +135,8 @@ class Check:
             # Not corrected for bias, which would mislead for an objective that isn't smooth.
             gains = [Gain.of(0.0, folds)._replace(value=theirs.objective - ours.objective)]
         detail = Gain.of(0.0, baseline.detail_folds - candidate.detail_folds)
-        noise = wasserstein_noise(self._quantiles) * np.sqrt(
-            1 / candidate.samples + 1 / self._distinct
-        )
+        variance = 1 / candidate.samples + 1 / self._distinct
+        noise = wasserstein_noise(self._quantiles) * np.sqrt(variance)
         covered = np.minimum(baseline.region_counts, candidate.samples * self._fractions)
         lost = covered - candidate.region_counts
         objections = {
@@ -164,14 +161,12 @@ class Check:
 
         A user's objective is never traded for C2ST.
         """
-        best = None
-        for index, each in enumerate(candidates):
-            if self.passes(each, baseline) and (
-                best is None
-                or (
-                    not self._evaluator.objective and _c2st_gain(each, candidates[best]).significant
-                )
-            ):
+        passing = [index for index, each in enumerate(candidates) if self.passes(each, baseline)]
+        if not passing:
+            return None
+        best, *later = passing
+        for index in [] if self._evaluator.objective else later:
+            if _c2st_gain(candidates[index], candidates[best]).significant:
                 best = index
         return best
 

@@ -8,11 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from mmjax.fields import BatchLike, as_state, bind
 from mmjax.flows.couplings import exact
-from mmjax.metrics.distances import (
-    random_directions,
-    sliced_wasserstein,
-    sorted_projections,
-)
+from mmjax.metrics.distances import random_directions, sliced_wasserstein, sorted_projections
 from mmjax.randomness import one_key_each
 from mmjax.sampling import bounds
 from mmjax.sampling.sampler import Sampler

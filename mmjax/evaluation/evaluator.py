@@ -147,10 +147,8 @@ class Evaluator:
 
     def fingerprint(self) -> np.ndarray:
         """Returns a few values that change with the features and the objective."""
-        objective = (
-            [self.objective(self.held_out), self.objective(self.data)] if self.objective else []
-        )
-        return np.append(self.validation.described.features[:FEWEST], objective)
+        values = [self.objective(x) for x in (self.held_out, self.data)] if self.objective else []
+        return np.append(self.validation.described.features[:FEWEST], values)
 
     def fd(self, samples: Described, reference: Reference) -> float:
         return frechet_distance(fit_gaussian([samples.features]), reference.gaussian)
@@ -214,9 +212,8 @@ def _channels_last(x: np.ndarray) -> np.ndarray:
 
 
 def _checked_objective(objective: Callable[..., float], samples: Examples) -> float:
-    value = np.asarray(
-        objective(samples.x.copy(), *([] if samples.cond is None else [samples.cond]))
-    )
+    cond = () if samples.cond is None else (samples.cond,)
+    value = np.asarray(objective(samples.x.copy(), *cond))
     if value.size != 1 or value.dtype.kind not in "iuf":
         raise UserError(f"objective= must return one number for a batch, not {value!r:.80}.")
     if not np.isfinite(value):

@@ -102,9 +102,8 @@ def stored_params(
         missing()
     shaped, conditions = Examples(np.zeros((1, *shape), np.float32)), _as_conditions(classes)
     fixed: dict[str, Any] = {"count": 0, "max_cost": math.inf, "seed": 0, "name": name}
-    context = fit_context(
-        as_flow(missing), times, missing, shaped, conditions, folder=folder, **fixed
-    )
+    flow = as_flow(missing)
+    context = fit_context(flow, times, missing, shaped, conditions, folder=folder, **fixed)
     return method.fit(context)
 
 
@@ -125,6 +124,5 @@ def _times(config: ConfigDict, name: str) -> np.ndarray:
 
 def _as_conditions(classes: int) -> Conditions:
     """A run's conditions are always the indices of its classes."""
-    return Conditions(
-        np.arange(classes, dtype=np.int32), np.zeros((max(classes, 1), 0), np.float32)
-    )
+    no_codes = np.zeros((max(classes, 1), 0), np.float32)
+    return Conditions(np.arange(classes, dtype=np.int32), no_codes)

@@ -36,6 +36,7 @@ class Diagnosis:
         self._source, self._count = starts.source, starts.samples
         self._sampler = run.sampler(self._base, flow, starts.source)
         self._batch_size = equal_batch_size(self._count, run.config.batch_size)
+        self._solve = partial(solve_paths, self._sampler, batch_size=self._batch_size)
         self._ends = {s: PathEnds(run, s, self._count)(0, self._count) for s in _SIDES}
 
     def of_flow(self) -> dict[str, Any]:
@@ -76,12 +77,9 @@ class Diagnosis:
     @cached_property
     def _paths(self) -> list[Paths] | None:
         """The forward and the backward marginals at every time, unless a solve diverges."""
-        steps, size = range(self._base.steps + 1), self._batch_size
+        steps = range(self._base.steps + 1)
         try:
-            return [
-                solve_paths(self._sampler, ends, steps, backwards=s == "backward", batch_size=size)
-                for s, ends in self._ends.items()
-            ]
+            return [self._solve(self._ends[s], steps, backwards=s == "backward") for s in _SIDES]
         except DivergenceError:
             return None
 
@@ -91,13 +89,7 @@ class Diagnosis:
         (forward, backward), grid = self._paths, np.asarray(self._sampler.grid)
         data, classes = self._ends["backward"]
         try:
-            again = solve_paths(
-                self._sampler,
-                (backward[0], classes),
-                [len(grid) - 1],
-                backwards=False,
-                batch_size=self._batch_size,
-            )
+            again = self._solve((backward[0], classes), [len(grid) - 1], backwards=False)
         except DivergenceError:
             return {}, {"round_trip": None}
         spread = max(np.var(data, axis=0).mean(), 1e-12)
@@ -123,25 +115,21 @@ class Diagnosis:
         if "classifier" in correctors and self._paths:
             tensors["features"] = self._classifier_planes(correctors["classifier"], self._paths)
         if run.shape == (2,) and not run.classes and self._paths:
-            on_grid = (
-                row for row in rows if SamplerSpec.from_record(row).with_corrections() == self._base
-            )
-            longest = max(on_grid, key=lambda row: len(row["corrections"]))
-            sampler = run.sampler(
-                SamplerSpec.from_record(longest), self._flow, self._source, correctors
-            )
+            specs = ((row["name"], SamplerSpec.from_record(row)) for row in rows)
+            on_grid = {name: spec for name, spec in specs if spec.with_corrections() == self._base}
+            longest = max(on_grid, key=lambda name: len(on_grid[name].corrections))
+            sampler = run.sampler(on_grid[longest], self._flow, self._source, correctors)
             (forward, backward), key = self._paths, jax.random.key(run.seed("bounds"))
             if found := bounds_beside_exact(sampler, forward, backward, key):
-                record["bounds"] = {"row": longest["name"]} | found
+                record["bounds"] = {"row": longest} | found
         return tensors, record
 
     def _classifier_planes(self, classifier: Trained, paths: list[Paths]) -> Tensors:
         run, grid = self._run, np.asarray(self._sampler.grid)
         classes = class_count(run.config, "classifier", run.classes)
         method, params = classifier.field.method, classifier.field.params
-        network = Partial(
-            partial(method.module(params).apply, method="features"), params["weights"]
-        )
+        apply = partial(method.module(params).apply, method="features")
+        network = Partial(apply, params["weights"])
 
         def features(step: int, states: Paths, side: str) -> np.ndarray:
             batches = map_batches(

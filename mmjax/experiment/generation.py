@@ -56,9 +56,8 @@ def generate(
         1000
     """
     out = as_path(out)
-    write = {".npz": write_npz, ".csv": write_csv, "": write_pngs}.get(
-        "" if out.is_dir() else out.suffix.lower()
-    )
+    suffix = "" if out.is_dir() else out.suffix.lower()
+    write = {".npz": write_npz, ".csv": write_csv, "": write_pngs}.get(suffix)
     if write is None:
         raise UserError(f"Cannot write {out}. Give a .npz, a .csv, or a folder for PNG images.")
     if any(n is not None and n < 1 for n in (count, batch_size)) or not 0 <= seed < 2**32:
@@ -78,13 +77,8 @@ def generate(
     given = None if named is None else read_examples(named, run).examples[:count]
     count = _count(run, count) if given is None else len(given)
     draw = _drawer(run, jax.random.key(seed), label, given)
-    write(
-        out,
-        draw_examples(draw, run.units, count, batch_size or run.config.batch_size, run.name),
-        count,
-        run.columns,
-        overwrite,
-    )
+    batches = draw_examples(draw, run.units, count, batch_size or run.config.batch_size, run.name)
+    write(out, batches, count, run.columns, overwrite)
     return count
 
 
@@ -124,11 +118,9 @@ def _drawer(
         x = None if given is None else run.units.encode(given[np.asarray(indices)])
         if isinstance(model, Sampler):
             cond = None if number is None else np.full(len(indices), number, np.int32)
-            return (
-                model.draw(key, indices, cond)
-                if x is None
-                else model.from_noise(model.flow.encode(x), keys)
-            )
+            if x is None:
+                return model.draw(key, indices, cond)
+            return model.from_noise(model.flow.encode(x), keys)
         asked = None if number is None else labels[number]
         if x is None:
             return model.sample(keys, len(keys), labels=asked)

@@ -73,20 +73,18 @@ def invert_data(
     dataset, units, velocity = read_examples(data, run, split), run.units, run.model.velocity
     classes = run.classes and run.classes.indices(Subset.whole(dataset))
     x = units.encode(dataset.examples)
-    grid: dict[str, Any] = {"solver": solver, "steps": steps}
     if trace and units.images:
         x += np.random.RandomState(0).uniform(-0.5, 0.5, x.shape) / units.scale
 
     def solve(x: Batch, cond: Classes | None, indices: jax.Array) -> dict[str, jax.Array]:
+        options: dict[str, Any] = {"solver": solver, "steps": steps, "cond": cond}
         found = {}
         if trace:
             keys = sample_keys(jax.random.key(0), indices)
-            found["nats"], x0 = log_likelihood(
-                velocity, x, **grid, trace=trace, key=keys, cond=cond
-            )
+            found["nats"], x0 = log_likelihood(velocity, x, **options, trace=trace, key=keys)
         else:
-            x0 = invert(velocity, x, **grid, cond=cond)
-        return found | {"latents": x0, "reconstructions": sample(velocity, x0, **grid, cond=cond)}
+            x0 = invert(velocity, x, **options)
+        return found | {"latents": x0, "reconstructions": sample(velocity, x0, **options)}
 
     size, parts = equal_batch_size(len(x), batch_size or run.config.batch_size), []
     with progress_bar("inverting", "examples", len(x)) as bar:

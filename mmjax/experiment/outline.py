@@ -58,10 +58,8 @@ def announce(run: Context, model: NetworkFlow | UserFlow | None, folder: Path) -
     """Lists the work, each part with an estimate of its time from its FLOPs."""
     config, settings, flow = run.config, run.config.evaluation, flow_name(run.config, folder)
     if model:
-        velocity, cond = (
-            as_flow(as_sampled(config, model)),
-            fingerprint_classes(config, run.classes),
-        )
+        velocity = as_flow(as_sampled(config, model))
+        cond = fingerprint_classes(config, run.classes)
         call = velocity.nfe * flops_per_nfe(velocity, run.shape, cond)
     else:
         call = _network_flops(run, config.flow)
@@ -89,9 +87,8 @@ def announce(run: Context, model: NetworkFlow | UserFlow | None, folder: Path) -
     rows = 1 + 2 * len(config.correctors) + len(config.schedule.presets)
     rows += len(solver_names(settings.solvers)) * (2 if settings.every_step_count else 1)
     flops = rows * settings.count * (solve + _FEATURE_FLOPS.get(settings.features, 0))
-    work[f"measure each sampler on {settings.count:,} samples"] = (
-        _seconds(flops) + rows * _SECONDS_PER_ROW
-    )
+    seconds = _seconds(flops) + rows * _SECONDS_PER_ROW
+    work[f"measure each sampler on {settings.count:,} samples"] = seconds
     lines = [f"  {what} ({_duration(seconds)})" for what, seconds in work.items()]
     lines += [f"  repeat some of that for the study {name}" for name in config.studies]
     _log.info("This run will:\n%s", "\n".join(lines))
@@ -143,9 +140,8 @@ def _network_flops(run: Context, section: ConfigDict) -> int:
 
 def _seconds(flops: float) -> float:
     on_cpus = _FLOPS_PER_CORE * (os.cpu_count() or 1) * jax.process_count()
-    speed = (
-        on_cpus if jax.default_backend() == "cpu" else _FLOPS_PER_ACCELERATOR * jax.device_count()
-    )
+    on_accelerators = _FLOPS_PER_ACCELERATOR * jax.device_count()
+    speed = on_cpus if jax.default_backend() == "cpu" else on_accelerators
     return _SECONDS_TO_COMPILE + flops / speed
 
 

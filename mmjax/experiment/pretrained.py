@@ -92,9 +92,8 @@ def find_flow(
         if given not in (None, name):
             raise needless_flow(name)
         if has_options:
-            return LoadedFlow(
-                read_torchcfm(name, ema=ema, heads=heads, head_channels=head_channels)
-            )
+            network = read_torchcfm(name, ema=ema, heads=heads, head_channels=head_channels)
+            return LoadedFlow(network)
         model = _read_model(name, pipeline)
         return LoadedFlow(_for_runs(name, model) if isinstance(model, UserFlow) else model)
 
@@ -159,8 +158,7 @@ def flow_of_run(
             with explaining(f"Cannot load the flow {given}"):
                 given = _read_model(given, config.pipeline).velocity()
         flow, cond = UserFlow.given(given), fingerprint_classes(config, classes)
-        flow = _for_runs(flow.kind, flow)
-        shape = state_shape(results)
+        flow, shape = _for_runs(flow.kind, flow), state_shape(results)
         if check_flow and not same_fingerprint(
             fingerprint(flow.field, shape, cond), inputs["probe"]
         ):

@@ -112,9 +112,8 @@ def open_run(
     classes = stored_classes(results) if is_conditional(config, *used) else None
     velocity, correctors = taking_classes(config, velocity, bool(classes)), {}
     for kind in used & set(folders):
-        params = stored_params(
-            config, kind, class_count(config, kind, classes), shape, folders[kind]
-        )
+        count = class_count(config, kind, classes)
+        params = stored_params(config, kind, count, shape, folders[kind])
         correctors[kind] = build_corrector(config, kind, params, velocity)
     if used - set(folders):
         found = load_improved(folders["improve"] / SAMPLER, velocity, check_flow).correctors

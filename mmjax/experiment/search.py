@@ -129,16 +129,13 @@ def _tune(run: Context, flow: Trained, outcome: Outcome) -> None:
         tuned = (spec for name, spec in outcome.corrected.items() if name != IMPROVED)
         ranked = sorted([base, *tuned], key=trials.score)
 
+    fewest = min(len(run.splits.validation), len(run.splits.train), search.problem.counts.check)
     if run.classes and not config.flow.conditional:
         # No plain sampler can be asked for a class, so none can replace a guided one.
         outcome.chosen = ranked[0]
-    elif (
-        min(len(run.splits.validation), len(run.splits.train), search.problem.counts.check) < FEWEST
-    ):
-        summary = (
-            f"No correction is applied: the check needs {FEWEST} examples and samples or more."
-        )
-        outcome.chosen, outcome.summaries["check"] = base, {"summary": summary}
+    elif fewest < FEWEST:
+        text = f"No correction is applied: the check needs {FEWEST} examples and samples or more."
+        outcome.chosen, outcome.summaries["check"] = base, {"summary": text}
     else:
         improved = [outcome.corrected[IMPROVED]] if IMPROVED in outcome.corrected else []
         budget = max(map(search.cost, [ranked[0], *improved]))
@@ -152,10 +149,8 @@ def _tune(run: Context, flow: Trained, outcome: Outcome) -> None:
         if findings.helped and outcome.chosen not in outcome.corrected.values():
             outcome.corrected[f"{outcome.chosen.corrections[0].corrector}_reduced"] = outcome.chosen
         scores = in_use(**{key: findings.record()[key] for key in ("plain", "corrected")})
-        outcome.summaries["check"] = {
-            "baseline": baseline.solver_name,
-            "summary": str(findings),
-        } | scores
+        summary = {"baseline": baseline.solver_name, "summary": str(findings)}
+        outcome.summaries["check"] = summary | scores
     outcome.summaries["tuning"] = {
         "trials": trials.store.folder.relative_to(run.workdir).as_posix(),
         "examples": len(search.evaluator.data.x),
@@ -170,12 +165,8 @@ def _open_search(run: Context, flow: Trained, correctors: Mapping[str, Trained])
     config = run.config
     source, count, start_inputs = run.starts("validation", config.schedule.count)
     names = {name: corrector.name for name, corrector in correctors.items()}
-    inputs = {
-        "flow": flow.name,
-        "correctors": names,
-        "count": count,
-        "metric": config.schedule.metric,
-    }
+    metric = config.schedule.metric
+    inputs = {"flow": flow.name, "correctors": names, "count": count, "metric": metric}
     stage = run.store.stage("tuning", inputs | start_inputs | _scored_against(run), VERSION, True)
 
     def as_delivered(x: np.ndarray) -> np.ndarray:
@@ -221,7 +212,6 @@ def _named(config: ConfigDict, corrector: str, found: Found) -> dict[str, Sample
 def _preset(config: ConfigDict, name: str) -> SamplerSpec:
     preset = PRESETS[name]
     preset = preset.for_sigma(config.score.sigma) if config.schedule.scale_presets else preset
-    entries = (
-        CorrectionSpec(preset.corrector, n, *preset.entries[n]) for n in sorted(preset.entries)
-    )
+    steps = sorted(preset.entries)
+    entries = (CorrectionSpec(preset.corrector, n, *preset.entries[n]) for n in steps)
     return base_spec(config).with_corrections(*entries)._replace(parallel=preset.parallel)

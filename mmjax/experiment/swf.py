@@ -56,10 +56,8 @@ class SlicedRun:
             self._given = units.encode(np.resize(images, (count, *units.shape)))
 
     def results(self) -> dict[str, Any]:
-        section, metrics = (
-            self._run.config.swf,
-            SampleMetrics(self._run, self._run.config.evaluation.count),
-        )
+        section = self._run.config.swf
+        metrics = SampleMetrics(self._run, self._run.config.evaluation.count)
         settings = Settings(section.particles, section.directions, section.knots)
         variants: dict[str, Any] = {"swf": {}}
         variants |= _ABLATION if section.ablation and self._run.units.images else {}
@@ -81,13 +79,9 @@ class SlicedRun:
         asked = {"count": count, "seed": run.config.seed, "conditions": digest(given)}
         recorded = fitting.record_gigabytes <= run.config.swf.max_record_gb
         # The training split is there for the check for copies, which depends on all of it.
-        inputs = fitting.identity() | {
-            "units": run.units.record(),
-            "train": run.splits.train.digest(),
-        }
-        flow = run.store.stage(
-            "swf", inputs | ({} if recorded else {"riders": asked}), announce=True
-        ).folder
+        data = {"units": run.units.record(), "train": run.splits.train.digest()}
+        inputs = fitting.identity() | data | ({} if recorded else {"riders": asked})
+        flow = run.store.stage("swf", inputs, announce=True).folder
         model = fitting.record(flow) if recorded else None
 
         def draw(samples: Path) -> dict[str, float]:
@@ -97,9 +91,8 @@ class SlicedRun:
             examples = run.units.decode(space.decode(moved.points, self._given))
             write_npz(samples, [examples], count)
             if run.units.images:
-                write_tensors(
-                    samples.with_name(PREVIEW), self._image_grids(space, moved, examples), {}
-                )
+                grids = self._image_grids(space, moved, examples)
+                write_tensors(samples.with_name(PREVIEW), grids, {})
             return {"seconds": moved.seconds / count}
 
         return flow, *stored_row(run.store.stage("samples", asked | {"flow": flow.name}), draw)
@@ -108,9 +101,8 @@ class SlicedRun:
         """Returns grids of images, each [rows, columns, ...], under their captions."""
         decode = self._run.units.decode
         classes = None if moved.points.classes is None else moved.points.classes[:PREVIEWS]
-        stages = np.stack(
-            [decode(space.decode(Points(x, classes))) for x in jnp.asarray(moved.previews)]
-        )
+        previews = (space.decode(Points(x, classes)) for x in jnp.asarray(moved.previews))
+        stages = np.stack([decode(x) for x in previews])
         grids = {"New samples through the stages, from left to right": stages.swapaxes(0, 1)}
         if self._asked is not None:
             grids["A class in each column"] = _by_class(examples, self._asked)

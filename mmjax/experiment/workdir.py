@@ -36,9 +36,8 @@ def claim(workdir: Path) -> Iterator[None]:
         raise UserError(
             f"{workdir} holds a {foreign[0]} that mmjax did not write. Choose another workdir."
         )
-    with locked(
-        workdir / ".lock", f"Another run is using {workdir}. Wait, or use another workdir."
-    ):
+    busy = f"Another run is using {workdir}. Wait, or use another workdir."
+    with locked(workdir / ".lock", busy):
         check_format(workdir)
         yield
 

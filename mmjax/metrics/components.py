@@ -28,20 +28,13 @@ def leading_axes(rows: Rows, count: int) -> Float[np.ndarray, "size axes"]:
     return randomized_svd(rows - rows.mean(axis=0), count, random_state=0)[2].T
 
 
-def has_detail(shape: tuple[int, ...]) -> bool:
-    """Whether an example of this `shape` has more dimensions than the principal components keep."""
-    return math.prod(shape) > COMPONENTS
-
-
 def fit_features(data: Float[np.ndarray, "count *shape"]) -> Callable[[np.ndarray], Rows]:
     """Returns the map to the principal components, followed by features of any finer detail."""
     components = fit_components(data)
-    if not has_detail(data.shape[1:]):
+    if math.prod(data.shape[1:]) <= COMPONENTS:
         return components
-    detail, scale = (
-        _fit_detail(data),
-        np.sqrt(_DETAIL_FRACTION * components(data).var(axis=0).sum()),
-    )
+    detail = _fit_detail(data)
+    scale = np.sqrt(_DETAIL_FRACTION * components(data).var(axis=0).sum())
 
     def features(x: np.ndarray) -> Rows:
         # Data with fewer than 64 examples has fewer components.

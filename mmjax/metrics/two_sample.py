@@ -65,9 +65,7 @@ def quantiles(rows: Rows) -> Float[np.ndarray, "levels columns"]:
     return np.sort(rows.T)[:, ranks].T
 
 
-def wasserstein_noise(
-    values: Float[np.ndarray, "levels columns"],
-) -> Float[np.ndarray, " columns"]:
+def wasserstein_noise(values: Float[np.ndarray, "levels columns"]) -> Float[np.ndarray, " columns"]:
     """Returns J = ∫ √(F · (1 - F)) dx for each column's CDF F, given its quantiles.
 
     Two sets of n and m points from F have a W1 distance of about J · √(1/n + 1/m).

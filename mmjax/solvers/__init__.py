@@ -39,9 +39,8 @@ FIXED_STEP = "fixed_step"
 
 def get_solver(solver: str | Solver) -> Solver:
     found = look_up(SOLVERS, solver, "solver") if isinstance(solver, str) else solver
-    if isinstance(found, type) or not all(
-        hasattr(found, name) for name in ("nfe_per_step", "init", "step")
-    ):
+    complete = all(hasattr(found, name) for name in ("nfe_per_step", "init", "step"))
+    if isinstance(found, type) or not complete:
         raise UserError(
             f"A solver is a name, or an object with nfe_per_step, init and step, not {found!r}."
         )
@@ -51,9 +50,8 @@ def get_solver(solver: str | Solver) -> Solver:
 def solver_names(names: Sequence[str]) -> list[str]:
     """Returns `names` without repeats, and with FIXED_STEP replaced by the solvers it means."""
     fixed = [name for name in SOLVERS if get_solver(name).nfe_per_step]
-    return list(
-        dict.fromkeys(n for name in names for n in (fixed if name == FIXED_STEP else [name]))
-    )
+    expanded = (n for name in names for n in (fixed if name == FIXED_STEP else [name]))
+    return list(dict.fromkeys(expanded))
 
 
 def has_history(solver: str | Solver) -> bool:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jinja2
 import numpy as np
@@ -31,6 +31,11 @@ class _Panel(NamedTuple):
     png_base64: str
 
 
+_Group: TypeAlias = list[_Panel]
+# The file of each row's samples, by the row's name.
+_Paths: TypeAlias = dict[str, Path]
+
+
 def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
     real = train.at_most(_POINTS_SHOWN)[:]
     environment = jinja2.Environment(
@@ -39,6 +44,7 @@ def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
         undefined=jinja2.StrictUndefined,
     )
     headline, sliced = table.headline(results), table.is_sliced(results)
+    paths = {row["name"]: workdir / row["samples"] for row in results["rows"]}
     return environment.get_template("report.html.jinja").render(
         results=results,
         title=Path(results["config"]["data"]["source"]).name,
@@ -49,8 +55,8 @@ def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
         lead=table.lead(results),
         notes=table.notes(results),
         sliced=sliced,
-        sample_groups=list((_sliced_groups if sliced else _sample_groups)(results, workdir, real)),
-        neighbours=[_neighbours(results, workdir, train)] if real.dtype == np.uint8 else [],
+        sample_groups=list((_sliced_groups if sliced else _sample_groups)(results, paths, real)),
+        neighbours=[_neighbours(results, paths, train)] if real.dtype == np.uint8 else [],
         curves=[] if sliced else list(_curves(results, workdir)),
         diagnosis=_diagnosis(results, workdir) if "diagnosis" in results else None,
         studies=[_study(results, study) for study in results.get("studies", {}).values()],
@@ -58,13 +64,9 @@ def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
     )
 
 
-def _sample_groups(
-    results: dict[str, Any], workdir: Path, real: Examples
-) -> Iterator[list[_Panel]]:
+def _sample_groups(results: dict[str, Any], paths: _Paths, real: Examples) -> Iterator[_Group]:
     """Yields the chosen sampler with real data, then each corrected one with its baseline."""
     shown = _IMAGES_SHOWN if real.dtype == np.uint8 else _POINTS_SHOWN
-    paths = {row["name"]: workdir / row["samples"] for row in results["rows"]}
-
     show = partial(_show, real)
     base = results["rows"][0]["name"]
     before = read_npz(paths[base])[:shown]
@@ -83,11 +85,8 @@ def _sample_groups(
             yield [baseline, show(row["name"], after), difference]
 
 
-def _sliced_groups(
-    results: dict[str, Any], workdir: Path, real: Examples
-) -> Iterator[list[_Panel]]:
+def _sliced_groups(results: dict[str, Any], paths: _Paths, real: Examples) -> Iterator[_Group]:
     """Yields real data with each flow's new samples, then the images of the whole method's."""
-    paths = {row["name"]: workdir / row["samples"] for row in results["rows"]}
     drawn = (_show(real, name, read_npz(path)) for name, path in paths.items())
     yield [_show(real, "Real training data", real), *drawn]
     if real.dtype == np.uint8:
@@ -101,16 +100,15 @@ def _show(real: Examples, caption: str, examples: Examples) -> _Panel:
     return _panel(caption, plots.scatter(examples[:_POINTS_SHOWN], real))
 
 
-def _neighbours(results: dict[str, Any], workdir: Path, train: Subset) -> _Panel:
-    (row,) = (row for row in results["rows"] if row["name"] == results["chosen"])
-    samples = stored_samples(workdir / row["samples"])
+def _neighbours(results: dict[str, Any], paths: _Paths, train: Subset) -> _Panel:
+    samples = stored_samples(paths[name := results["chosen"]])
     units, flip = Units.from_record(results["units"]), results["config"]["data"]["flip"]
     checked, nearest = find_copies(samples, train, units, flip)
     closest = np.argsort(nearest.ratio)[: _IMAGES_SHOWN // 2]
     mirrored, rows = np.divmod(nearest.rows[closest], len(train))
     originals = np.where(mirrored[:, None, None, None], train[rows][:, :, ::-1], train[rows])
     pairs = np.stack([checked[closest], originals], axis=1).reshape(-1, *units.shape)
-    caption = f"The likeliest copies of {row['name']}, each left of its nearest training image"
+    caption = f"The likeliest copies of {name}, each left of its nearest training image"
     return _panel(caption, images.mosaic(pairs))
 
 
@@ -120,12 +118,10 @@ def _curves(results: dict[str, Any], workdir: Path) -> Iterator[_Panel]:
     for name, folder in results["networks"].items():
         if history := read_history(workdir / "stages" / folder):
             yield _panel(f"Training the {name}", plots.training_curves(history))
-    if results["tuning"]:
-        trials = read_trials(workdir / results["tuning"]["trials"])
+    if tuning := results["tuning"]:
+        trials = read_trials(workdir / tuning["trials"])
         for name in results["config"]["correctors"]:
-            plot = plots.single_corrections(
-                trials, name, results["tuning"]["metric"], results["tuning"]["plain_score"]
-            )
+            plot = plots.single_corrections(trials, name, tuning["metric"], tuning["plain_score"])
             yield _panel(f"Tuning one {name} correction", plot)
 
 

@@ -24,12 +24,10 @@ def headline(results: dict[str, Any]) -> list[dict[str, Any]]:
         return rows
     plain = [row for row in rows if row["corrector"] is None]
     best = min(plain, key=lambda row: row["metrics"]["fd"])
-    shown = {plain[0]["name"], best["name"], results["chosen"], *(row["baseline"] for row in rows)}
-    chosen = (row for row in rows if row["corrector"] or row["name"] in shown)
-    return sorted(
-        chosen,
-        key=lambda row: (row["name"] != results["chosen"], row["corrector"] or "", row["cost"]),
-    )
+    chosen = results["chosen"]
+    names = {plain[0]["name"], best["name"], chosen, *(row["baseline"] for row in rows)}
+    shown = (row for row in rows if row["corrector"] or row["name"] in names)
+    return sorted(shown, key=lambda r: (r["name"] != chosen, r["corrector"] or "", r["cost"]))
 
 
 def columns(results: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, list[str]]:
@@ -90,9 +88,8 @@ def lead(results: dict[str, Any]) -> str:
         plain = _figure(rows[name]["metrics"]["fd"])
         others = f"the best plain sampler, {name}, has {plain}, and {others}"
     cost = "" if is_sliced(results) else f" at a cost of {row['cost']:.3g} NFE"
-    return (
-        f"generate uses {row['name']}. Its {fd} is {_figure(row['metrics']['fd'])}{cost}; {others}."
-    )
+    score = _figure(row["metrics"]["fd"])
+    return f"generate uses {row['name']}. Its {fd} is {score}{cost}; {others}."
 
 
 def notes(results: dict[str, Any]) -> list[str]:
