@@ -32,7 +32,7 @@ def refusal(capsys, *arguments):
         ("--config=moons --config.flow.pretrained=flow.pt", "no such file or folder"),
         ("--config=moons --config.flow.pretrained=nowhere:flow", "No module named 'nowhere'"),
         ("--config=moons --config.evaluation.features=fid", "one of pixels, inception"),
-        ("--config=moons --config.evaluation.features=dinov2", "the data is rows"),
+        ("--config=moons --config.evaluation.features=dinov2", "the data is floats"),
         ("--config=digits --config.evaluation.feature_weights=a.pth", "are for inception"),
         (
             "--config=digits --config.evaluation.features=inception "
