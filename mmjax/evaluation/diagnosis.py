@@ -8,11 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from mmjax.fields import BatchLike, as_state, bind
 from mmjax.flows.couplings import exact
-from mmjax.metrics.distances import (
-    random_directions,
-    sliced_wasserstein,
-    sorted_projections,
-)
+from mmjax.metrics.distances import random_directions, sliced_wasserstein, sorted_projections
 from mmjax.randomness import one_key_each
 from mmjax.sampling import bounds
 from mmjax.sampling.sampler import Sampler
@@ -47,7 +43,7 @@ def in_the_plane(forward: Samples, backward: Samples) -> Float[np.ndarray, "2 po
         return sides
     rows = np.concatenate(sides[:, :_MOST_EMBEDDED])
     tsne = TSNE(perplexity=min(30, len(rows) / 4), max_iter=400, init="random", random_state=0)
-    # Its threads would make the picture depend on the machine.
+    # Its threads would make the plot depend on the machine.
     with threadpool_limits(1):
         return tsne.fit_transform(rows).reshape(2, -1, 2)
 

@@ -11,9 +11,9 @@ from mmjax.data.units import Units
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.features import FEATURES, PIXELS, check_size, load_features
 from mmjax.experiment.metrics import ReferenceSet, find_copies
+from mmjax.metrics.distances import MAX_KEPT
 from mmjax.metrics.neighbours import precision_and_recall
 from mmjax.metrics.scaling import fit_scaling
-from mmjax.metrics.statistics import MAX_KEPT
 
 
 def compare(

@@ -11,9 +11,8 @@ from mmjax.data.dataset import Dataset, Examples, Subset
 from mmjax.data.units import Units
 from mmjax.experiment.context import Context
 from mmjax.experiment.features import PIXELS, Features, pixel_features
-from mmjax.metrics.distances import Gaussian
+from mmjax.metrics.distances import Gaussian, Statistics, distances, summarise
 from mmjax.metrics.neighbours import Nearest, nearest
-from mmjax.metrics.statistics import Statistics, distances, summarise
 from mmjax.storage.cache import cached
 from mmjax.storage.files import remove
 from mmjax.storage.samples import read_npz

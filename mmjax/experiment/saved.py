@@ -112,9 +112,8 @@ def open_run(
     classes = stored_classes(results) if is_conditional(config, *used) else None
     velocity, correctors = taking_classes(config, velocity, bool(classes)), {}
     for kind in used & set(folders):
-        params = stored_params(
-            config, kind, class_count(config, kind, classes), shape, folders[kind]
-        )
+        count = class_count(config, kind, classes)
+        params = stored_params(config, kind, count, shape, folders[kind])
         correctors[kind] = build_corrector(config, kind, params, velocity)
     if used - set(folders):
         found = load_improved(folders["improve"] / SAMPLER, velocity, check_flow).correctors
@@ -141,7 +140,7 @@ def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -
     examples, labels = load_split(found, split, fraction) if split or found.test else found.train
     if run.classes and labels is not None:
         labels = _as_the_run_labels(labels, found.label_names, run.classes, run.label_names)
-    # A folder of grey pictures is read with one channel, even for a flow of three.
+    # A folder of grey images is read with one channel, even for a flow of three.
     if examples.shape[1:] not in (shape, (*shape[:2], 1) if run.units.images else shape):
         raise UserError(f"This run takes examples of shape {shape}, not {examples.shape[1:]}.")
     return Dataset(np.broadcast_to(examples, (len(examples), *shape)), labels)

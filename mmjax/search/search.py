@@ -172,7 +172,8 @@ class Search:
     def _choose(
         self, finalists: Sequence[SamplerSpec], baseline: SamplerSpec, reason: str
     ) -> tuple[SamplerSpec, Findings]:
-        check, plain, measured = self._check, self._measured(baseline), {}
+        check, plain = self._check, self._measured(baseline)
+        measured: dict[SamplerSpec, Measured] = {}
         grid = list(baseline.times)
         findings = Findings(baseline.solver, grid, plain.samples, check.real, plain.scores)
         # A tuned alpha may overshoot in a way that the loss can't see, so smaller ones come last.
