@@ -23,6 +23,8 @@ Folds = Float[np.ndarray, " folds"]
 _FOLDS = 10
 # A gain counts from this many standard errors.
 _SIGNIFICANT = 2.0
+# Those of the baseline's C2ST above 0.5. If it is high by chance, every candidate seems to gain.
+_DETECTED = 3.0
 _C2ST_MARGIN = 0.01
 # In units of a coordinate's spread.
 _MARGINAL_MARGIN = 0.02
@@ -78,7 +80,7 @@ class Check:
         distinct, examples = np.unique(first), len(evaluator.data.x)
         # Repeats share a fold, so that they count once in an error.
         self._held_folds = np.unique(first[examples:], return_inverse=True)[1] % _FOLDS
-        self._distinct = len(distinct)
+        self._distinct, self._distinct_held = len(distinct), len(np.unique(first[examples:]))
         # Harm that any real examples show is real, so marginals and regions use all of them.
         real = Described(*map(np.vstack, zip(self._training, self._held, strict=True)))
         self._quantiles = quantiles(real.coordinates)
@@ -129,7 +131,10 @@ class Check:
         ours, theirs = candidate.scores, baseline.scores
         fd = Gain.of(theirs.fd - ours.fd, baseline.fd_folds - candidate.fd_folds)
         c2st = _c2st_gain(candidate, baseline)
-        gains = [fd, c2st]
+        # Where the trees can't tell the baseline from real data, a lower C2ST is only chance.
+        chance_error = np.sqrt(1 / self._distinct_held + 2 / baseline.samples) / 4
+        detected = (theirs.c2st or 0) > 0.5 + _DETECTED * chance_error
+        gains = [fd, c2st] if detected else [fd]
         if ours.objective is not None and theirs.objective is not None:
             folds = baseline.objective_folds - candidate.objective_folds
             # Not corrected for bias, which would mislead for an objective that isn't smooth.

@@ -73,6 +73,21 @@ def test_the_next_candidate_is_chosen_where_the_first_fails():
     assert check.choose([narrow, half, whole], plain) == 2
 
 
+def test_a_lower_c2st_is_a_gain_only_where_the_baseline_is_told_from_real_data():
+    data, held, x = np.split(
+        np.random.default_rng(0).standard_normal((3_000, 3), "f4"), [850, 1_000]
+    )
+    check = check_for((data,), (held,))
+    right = check.measure(Examples(x))
+
+    def scoring(c2st):
+        return right._replace(scores=right.scores._replace(c2st=c2st))
+
+    # With 150 held-out examples, the standard error by chance is 0.02.
+    assert not check.passes(scoring(0.5), scoring(0.55))
+    assert check.passes(scoring(0.5), scoring(0.6))
+
+
 def test_a_gain_in_fd_that_is_bought_with_blur_fails():
     random = np.random.default_rng(0)
     coarse = np.kron(random.normal(size=(3, 600, 4, 4, 1)), np.ones((4, 4, 1)))
