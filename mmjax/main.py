@@ -23,7 +23,7 @@ from mmjax.experiment.workdir import REPORT, stored_config
 from mmjax.storage.compilations import keeping_compilations
 from mmjax.storage.paths import as_path
 
-_HOW_TO_USE = "Use it with: pipe.scheduler = mmjax.DiffusersScheduler.from_pretrained({!r})"
+_HOW_TO_USE = "Load it with: mmjax.DiffusersScheduler.from_pretrained({!r})"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -198,6 +198,9 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     improve.add_argument("--guidance-scale", type=float, help="default: the pipeline's")
     for side in ("height", "width"):
         improve.add_argument(f"--{side}", type=int, help="in pixels (default: the pipeline's)")
+    improve.add_argument(
+        "--dtype", choices=["float32", "float16", "bfloat16"], default="float32", help="the model's"
+    )
     improve.add_argument("--count", type=int, help="the samples to fit to (default: by the model)")
     improve.add_argument("--batch-size", type=int, default=16, help="default: %(default)s")
     improve.add_argument("--seed", type=int, default=0, help="default: %(default)s")

@@ -195,6 +195,12 @@ def _check_use(config: ConfigDict, classes: int, loaded: LoadedFlow) -> None:
         start = earlier.flow.source or "noise"
         raise UserError(f"{name} starts from {start}. Set flow.source to match.")
     if isinstance(loaded.flow, UserFlow):
+        own = loaded.flow.field.conditions if loaded.flow.field.pipeline else None
+        if own is not None and list(own) != list(range(classes)):
+            raise UserError(
+                f"{name} has {len(own)} prompts or classes, and this run has {classes or 'none'}. "
+                "Set flow.conditional=true, with data that has all of them, in that order."
+            )
         return
     if (known := loaded.flow.net.classes) != classes:
         raise UserError(

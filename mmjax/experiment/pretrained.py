@@ -58,8 +58,8 @@ def load_flow(
 
     Returns:
         `velocity(t, x)`, from noise at t = 0 to data at t = 1. Images are
-        [batch, height, width, channels] in [-1, 1]. A class-conditional model is
-        `velocity(t, x, classes)`.
+        [batch, height, width, channels] in [-1, 1]. A pipeline in PyTorch works on its own
+        latents, with channels first. A class-conditional model is `velocity(t, x, classes)`.
 
     Example:
         >>> velocity = mmjax.load_flow("google/ddpm-cifar10-32")  # doctest: +SKIP

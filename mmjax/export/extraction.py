@@ -21,7 +21,7 @@ from mmjax.correctors.denoiser import denoiser_displacement
 from mmjax.errors import UserError
 from mmjax.export.table import Call, Run, Table
 from mmjax.fields import Batch, Field, Time, bind
-from mmjax.flows.adapters import DiffusionFlow, EDMFlow, RectifiedFlow
+from mmjax.flows.adapters import DiffusionFlow, EDMFlow, RectifiedFlow, ReversedTime
 from mmjax.flows.flow import Flow
 from mmjax.sampling.sampler import Sampler
 from mmjax.sampling.schedule import Correction, is_zero
@@ -75,15 +75,17 @@ def adapter(flow: Flow) -> Callable[[Field], Field]:
     if flow.pipeline:
         return flow.pipeline.adapt
 
-    def is_adapter(part: Any) -> bool:
-        return isinstance(part, DiffusionFlow | EDMFlow | RectifiedFlow)
+    def holds(*kinds: type) -> bool:
+        parts = jax.tree.leaves(flow, is_leaf=lambda part: isinstance(part, kinds))
+        return any(isinstance(part, kinds) for part in parts)
 
-    if any(map(is_adapter, jax.tree.leaves(flow, is_leaf=is_adapter))):
+    if holds(DiffusionFlow, EDMFlow, RectifiedFlow):
         raise UserError(
-            "This flow adapts a diffusion model, but doesn't say how its pipeline calls it. "
-            "Make the flow with mmjax.from_diffusers(pipe), and don't wrap it."
+            "This flow adapts a diffusion model, but doesn't say how its pipeline calls it. Make "
+            "the flow with mmjax.from_diffusers(pipe), and don't wrap it. In a run, set "
+            "pipeline.pytorch=true."
         )
-    return lambda network: network
+    return ReversedTime if holds(ReversedTime) else lambda network: network
 
 
 def read_calls(adapt: Callable[[Field], Field], times: Any) -> list[Call]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from mmjax.errors import UserError
 from mmjax.export.extraction import adapter, extract_table, read_calls
+from mmjax.flows.flow import Flow
 from mmjax.sampling.sampler import Sampler
 from mmjax.storage.files import atomic_write
 from mmjax.storage.paths import as_path
@@ -27,7 +28,7 @@ def export_sampler(sampler: Sampler, folder: Folder) -> None:
         "_stock_scheduler": pipeline.scheduler if pipeline else None,
         "_table": extract_table(sampler).record(),
     }
-    for path, content in zip(paths, [config, plain_schedule(sampler)], strict=True):
+    for path, content in zip(paths, [config, plain_schedules(sampler)], strict=True):
         with atomic_write(path) as file:
             file.write(json.dumps(_MARK | content, indent=2).encode() + b"\n")
 
@@ -44,13 +45,17 @@ def check_folder(folder: Folder) -> list[Path]:
     return paths
 
 
-def plain_schedule(sampler: Sampler) -> dict[str, Any]:
-    """Returns the sampler's grid as the lists that stock schedulers and ComfyUI take.
+def plain_schedules(sampler: Sampler) -> dict[str, Any]:
+    """Returns the lists for each solver: the best that a search found, or else the sampler's."""
+    own = sampler.solver if isinstance(sampler.solver, str) else type(sampler.solver).__name__
+    grids = {own: sampler.grid, **sampler.plain_times}
+    return {name: _lists(sampler.flow, np.asarray(grid, float)) for name, grid in grids.items()}
 
-    There is a timestep for each step, and a sigma for each step and for the end.
-    """
-    grid, pipeline = np.asarray(sampler.grid, float), sampler.flow.pipeline
-    adapt, starts = adapter(sampler.flow), grid[:-1]
+
+def _lists(flow: Flow, grid: np.ndarray) -> dict[str, Any]:
+    """Returns a timestep for each step, and a sigma for each step and for the end."""
+    pipeline = flow.pipeline
+    adapt, starts = adapter(flow), grid[:-1]
     if pipeline and pipeline.time_range:
         # These sigmas are noise over signal, which is infinite at t = 0. That step starts from
         # the time that the network is asked about, unless that is beyond the next step's.
@@ -66,8 +71,7 @@ def plain_schedule(sampler: Sampler) -> dict[str, Any]:
     timesteps = [call.timestep for call in read_calls(adapt, starts)]
     if pipeline and "beta_start" in pipeline.scheduler_config and pipeline.time_range:
         timesteps = [round(timestep) for timestep in timesteps]
-    solver = sampler.solver if isinstance(sampler.solver, str) else type(sampler.solver).__name__
-    return {"solver": solver, "timesteps": timesteps, "sigmas": sigmas.tolist()}
+    return {"timesteps": timesteps, "sigmas": sigmas.tolist()}
 
 
 def _is_exported(path: Path) -> bool:

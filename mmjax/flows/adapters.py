@@ -8,7 +8,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from mmjax.errors import UserError
@@ -51,11 +50,14 @@ def reverse_time(velocity: Field) -> Flow:
     """
     if as_flow(velocity).pipeline:
         raise UserError("A pipeline's flow already has its noise at t = 0. Use it as it is.")
-    return as_flow(velocity).wrapped(lambda field: Partial(_reversed, field))
+    return as_flow(velocity).wrapped(ReversedTime)
 
 
-def _reversed(velocity: Field, t: Time, x: Batch, *cond: PyTree) -> Batch:
-    return -velocity(1 - t, x, *cond)
+class ReversedTime(eqx.Module):
+    velocity: Field
+
+    def __call__(self, t: Time, x: Batch, *cond: PyTree) -> Batch:
+        return -self.velocity(1 - t, x, *cond)
 
 
 def classifier_free(velocity: Field, scale: ArrayLike, null: PyTree = NO_CLASS) -> Flow:

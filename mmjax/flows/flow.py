@@ -36,6 +36,7 @@ class Pipeline:
         grid: Returns the times at which that scheduler takes a number of steps, and then 1.
         time_range: The least and greatest t that a diffusion model knows. None for flow matching.
         patch: The side of the squares of the state that the pipeline packs into tokens, or 0.
+        prompts: Those that a sample's `cond` is an index of.
     """
 
     scheduler: str
@@ -44,6 +45,7 @@ class Pipeline:
     grid: Callable[[int], Float[np.ndarray, " times"]]
     time_range: tuple[float, float] | None = None
     patch: int = 0
+    prompts: tuple[str, ...] = ()
 
     def noise_scale(self, t: Time | float) -> Time | float:
         """The scale of the noise with which the pipeline would start at time t. It is 1 at 0."""

@@ -3,6 +3,7 @@
 from jaxtyping import ArrayLike, Float, PyTree
 
 from mmjax.fields import Batch, BatchLike, Field, as_state, bind
+from mmjax.flows.conditions import batch_conditions
 from mmjax.flows.flow import as_flow
 from mmjax.solvers.integrate import Trajectory, solve, time_grid, trajectory
 from mmjax.solvers.interface import Solver
@@ -34,7 +35,8 @@ def forward_marginals(
         >>> mmjax.forward_marginals(velocity, x0, steps=4).shape
         (5, 64, 2)
     """
-    return trajectory(bind(velocity, cond), as_state(x0), time_grid(steps, times), solver)
+    x0 = as_state(x0)
+    return trajectory(_bound(velocity, cond, x0), x0, time_grid(steps, times), solver)
 
 
 def backward_marginals(
@@ -64,7 +66,7 @@ def backward_marginals(
         (5, 64, 2)
     """
     x1 = as_state(as_flow(velocity).encode(data))
-    return trajectory(bind(velocity, cond), x1, time_grid(steps, times)[::-1], solver)[::-1]
+    return trajectory(_bound(velocity, cond, x1), x1, time_grid(steps, times)[::-1], solver)[::-1]
 
 
 def invert(
@@ -95,4 +97,9 @@ def invert(
         True
     """
     x1 = as_state(as_flow(velocity).encode(x1))
-    return solve(bind(velocity, cond), x1, time_grid(steps, times)[::-1], solver)
+    return solve(_bound(velocity, cond, x1), x1, time_grid(steps, times)[::-1], solver)
+
+
+def _bound(velocity: Field, cond: PyTree | None, x: Batch) -> Field:
+    like = as_flow(velocity).conditions
+    return bind(velocity, None if cond is None else batch_conditions(cond, len(x), like))

@@ -25,7 +25,7 @@ def needs_pytorch(name: str) -> bool:
     return index.is_file() and read_options(index).get("_class_name", _PORTED[0]) not in _PORTED
 
 
-def read_pipeline(name: str, **options: Any) -> Flow:
+def read_pipeline(name: str, dtype: str = "float32", **options: Any) -> Flow:
     """Loads a folder or a hub model onto any accelerator. `options` go to `from_diffusers`."""
     require_extra("diffusers", "A diffusers pipeline")
     import torch
@@ -45,7 +45,9 @@ def read_pipeline(name: str, **options: Any) -> Flow:
     # Given a hub name, diffusers fetches only the files that it needs.
     source = index.parent if Path(name).expanduser().is_dir() else name
     try:
-        pipe = DiffusionPipeline.from_pretrained(source, use_safetensors=True)
+        pipe = DiffusionPipeline.from_pretrained(
+            source, use_safetensors=True, dtype=getattr(torch, dtype)
+        )
     except (OSError, ValueError) as error:
         raise UserError(f"diffusers gave {error!r:.300}.") from error
     return from_diffusers(pipe.to(torch.accelerator.current_accelerator(True) or "cpu"), **options)
@@ -55,9 +57,11 @@ def with_channels_last(flow: Flow) -> Flow:
     """Returns a pipeline's flow for the images of a run. Other flows are returned as they are."""
     if not flow.pipeline or getattr(flow.decode, "func", None) is _decode:
         return flow
-    # Called whole, the flow gives its own prompt to samples that have no condition.
+    # Called whole, the flow gives its one prompt to samples that have no condition. Several prompts
+    # or classes are kept, for a run to check against the data's classes.
+    several = flow.conditions is not None and len(flow.conditions) > 1
     codec: dict[str, Any] = {"encode": partial(_encode, flow), "decode": partial(_decode, flow)}
-    return replace(flow, velocity=flow, conditions=None, **codec)
+    return replace(flow, velocity=flow, conditions=flow.conditions if several else None, **codec)
 
 
 def _encode(flow: Flow, images: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -44,7 +45,8 @@ def pipeline_flow(pipe: Any, given: dict[str, Any], flops: float | None) -> Flow
     options.device = pipe._execution_device
     conventions = read_scheduler(pipe.scheduler, shape, patch, packs=bool(family.patch))
     scale = _guidance(family, options)
-    embeddings, conditions = _conditions(pipe, family, options)
+    prompts = _prompts(pipe, options) if family.embed else ()
+    embeddings, conditions = _conditions(pipe, family, options, prompts)
 
     def predict(timestep: Tensor, x: Tensor, *cond: Tensor) -> Tensor:
         rows = _rows(cond, embeddings)
@@ -66,7 +68,7 @@ def pipeline_flow(pipe: Any, given: dict[str, Any], flops: float | None) -> Flow
         flops=flops,
         shape=shape,
         conditions=conditions,
-        pipeline=conventions,
+        pipeline=replace(conventions, prompts=prompts),
         **({} if vae is None else Autoencoder(vae, shape, options.device).codec()),
     )
 
@@ -125,8 +127,16 @@ def _guidance(family: Family, options: Options) -> float | None:
     return scale if scale > 1 or (below and scale < 1) else None
 
 
+def _prompts(pipe: Any, options: Options) -> tuple[str, ...]:
+    several = np.iterable(options.prompt) and not isinstance(options.prompt, str)
+    prompts = tuple(options.prompt) if several else (options.prompt,)
+    if not (prompts and all(isinstance(prompt, str) for prompt in prompts)):
+        raise UserError(f"A {type(pipe).__name__} needs prompt=, a string or a list of strings.")
+    return prompts
+
+
 def _conditions(
-    pipe: Any, family: Family, options: Options
+    pipe: Any, family: Family, options: Options, prompts: tuple[str, ...]
 ) -> tuple[Embeddings, np.ndarray | None]:
     """Returns the tables that `cond` indexes, whose last row is for NO_CLASS, and the default."""
     if hasattr(options, "class_labels"):
@@ -140,10 +150,6 @@ def _conditions(
         return (torch.arange(count + 1, device=options.device),), labels.astype(np.int32)
     if family.embed is None:
         return (), None
-    several = np.iterable(options.prompt) and not isinstance(options.prompt, str)
-    prompts = list(options.prompt) if several else [options.prompt]
-    if not (prompts and all(isinstance(prompt, str) for prompt in prompts)):
-        raise UserError(f"A {type(pipe).__name__} needs prompt=, a string or a list of strings.")
     negative = getattr(options, "negative_prompt", None)
     if not isinstance(negative, str | None):
         raise UserError("negative_prompt must be one string, which serves for all the prompts.")

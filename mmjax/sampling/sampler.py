@@ -6,7 +6,7 @@ scan, where a CPU would run it many times slower.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import TYPE_CHECKING
@@ -20,6 +20,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, Key, PRNGKeyArray, PyTree
 from mmjax import randomness
 from mmjax.errors import UserError
 from mmjax.fields import Batch, BatchLike, Field, Scalar, Time, as_state, bind
+from mmjax.flows.conditions import batch_conditions
 from mmjax.flows.flow import Flow, as_flow
 from mmjax.flows.marginals import invert
 from mmjax.sampling.cost import charged, cost_of, count_calls
@@ -102,6 +103,7 @@ class Sampler:
         source: What samples start from, and their conditions. By default, standard normal noise.
         restart: A multistep solver forgets its history at each correction.
         budget: The cost that it was chosen for, if any. Its scheduler accepts that many steps.
+        plain_times: The best times within that budget for each solver, which `export` also writes.
 
     Example:
         >>> sampler = mmjax.Sampler(velocity, (2,), np.linspace(0, 1, 5), "midpoint")
@@ -118,6 +120,7 @@ class Sampler:
     source: SourceDistribution = field(default_factory=SourceDistribution)
     restart: bool = False
     budget: float | None = None
+    plain_times: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         last = self.steps - self.parallel
@@ -131,8 +134,7 @@ class Sampler:
         `cond` has a row for each sample, or is one condition for all. Without it, a conditional
         sampler takes the conditions of its data, in their frequencies.
         """
-        if cond is not None:
-            cond = self.source.checked(cond, count)
+        cond = None if cond is None else self._checked_cond(cond, count)
         return self.draw(key, np.arange(count), cond)
 
     def from_noise(
@@ -235,8 +237,13 @@ class Sampler:
         x = as_state(x)
         if x.shape[1:] != self.shape:
             raise UserError(f"Expected a batch of examples of shape {self.shape}, not {x.shape}.")
-        cond = self.flow.default_cond(np.arange(len(x))) if cond is None else cond
-        return x, self.source.checked(cond, len(x))
+        return x, self._checked_cond(cond, len(x))
+
+    def _checked_cond(self, cond: PyTree | None, count: int) -> PyTree | None:
+        if self.source.conditions is not None:
+            return self.source.checked(cond, count)
+        cond = self.flow.default_cond(np.arange(count)) if cond is None else cond
+        return batch_conditions(cond, count, self.flow.conditions)
 
     @property
     def noise_scale(self) -> Scalar | float:

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Int, Key, PRNGKeyArray, PyTree
 
 from mmjax.errors import UserError
 from mmjax.fields import NO_CLASS, Batch, BatchLike, are_classes, as_state
+from mmjax.flows.conditions import batch_conditions, describe_conditions
 from mmjax.randomness import sample_keys, source_noise
 
 
@@ -64,7 +65,8 @@ class SourceDistribution(eqx.Module):
         if draw_cond and _not_saved(self.conditions):
             raise UserError(
                 "This sampler was saved without its conditions. Pass cond=, as "
-                f"{_describe(self.conditions)} or for one sample, or save it with with_data=True."
+                f"{describe_conditions(self.conditions)} or for one sample, "
+                "or save it with with_data=True."
             )
         keys, points = sample_keys(key, indices), _take_rows(self.points, key, indices)
         x = source_noise(keys, shape) if points is None else points
@@ -77,7 +79,7 @@ class SourceDistribution(eqx.Module):
             if known is not None:
                 raise UserError("This sampler is conditional, so given points need their cond=.")
             return None
-        rows = _batch_conditions(cond, count, known)
+        rows = batch_conditions(cond, count, known)
         if are_classes(known) and not _not_saved(known) and not isinstance(rows, jax.core.Tracer):
             first, last, asked = np.asarray(known).min(), np.asarray(known).max(), np.asarray(rows)
             if np.any((asked < min(int(first), NO_CLASS)) | (asked > last)):
@@ -113,59 +115,3 @@ def _take_rows(arrays: PyTree, key: PRNGKeyArray, indices: Int[ArrayLike, " batc
         return rows[(jax.random.randint(key, (), 0, len(rows)) + indices) % len(rows)]
 
     return jax.tree.map(take, arrays)
-
-
-def _batch_conditions(cond: PyTree, count: int, like: PyTree | None) -> PyTree:
-    """Returns `count` rows of conditions, and repeats any array that is given for one sample.
-
-    `like` is any batch of the conditions that the flow takes, or None if their shapes are unknown.
-    """
-    if like is None:
-        return jax.tree.map(
-            lambda leaf: _broadcast(leaf, count) if eqx.is_array(leaf) else leaf,
-            np.asarray(cond) if np.isscalar(cond) else cond,
-        )
-    try:
-        # Follow the structure of `like`, so that a list of numbers is read as an array.
-        arrays = jax.tree.map(
-            lambda _, leaf: leaf if eqx.is_array(leaf) else jnp.asarray(leaf), like, cond
-        )
-    except (ValueError, TypeError):
-        raise UserError(
-            f"cond= must be numbers, shaped as {_describe(like)}, not {cond!r:.200}."
-        ) from None
-    return jax.tree.map(lambda leaf, rows: _broadcast_like(leaf, count, rows), arrays, like)
-
-
-def _describe(conditions: PyTree) -> str:
-    """Returns the structure and shapes of a batch, such as {age: float32[count, 2]}."""
-    shapes = jax.tree.map(
-        lambda rows: f"{rows.dtype}[{', '.join(['count', *map(str, rows.shape[1:])])}]", conditions
-    )
-    return str(shapes).replace("'", "")
-
-
-def _broadcast_like(leaf: Array, count: int, like: Array) -> ArrayLike:
-    one = like.shape[1:]
-    if leaf.shape not in (one, (1, *one), (count, *one)):
-        raise UserError(
-            f"cond= has an array of shape {leaf.shape}. Give one condition for all samples, of "
-            f"shape {one}, or one for each, of shape {(count, *one)}."
-        )
-    if jnp.issubdtype(leaf.dtype, jnp.floating) != jnp.issubdtype(like.dtype, jnp.floating):
-        needs_ints = not jnp.issubdtype(like.dtype, jnp.floating)
-        if needs_ints and (isinstance(leaf, jax.core.Tracer) or np.any(np.asarray(leaf) % 1)):
-            raise UserError(f"cond= has {leaf.dtype} values where the flow takes {like.dtype}.")
-        leaf = leaf.astype(like.dtype)
-    return leaf if leaf.shape == (count, *one) else jnp.broadcast_to(leaf, (count, *one))
-
-
-def _broadcast(leaf: Array, count: int) -> ArrayLike:
-    if leaf.shape[:1] == (count,):
-        return leaf
-    if leaf.shape[:1] not in [(), (1,)]:
-        raise UserError(
-            f"cond= has an array of shape {leaf.shape}, but there are {count} samples. Give a row "
-            "for each, or give one condition for all as a single row: cond[None]."
-        )
-    return jnp.broadcast_to(leaf, (count, *leaf.shape[1:]))

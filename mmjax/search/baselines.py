@@ -34,7 +34,7 @@ class Baselines:
 
     def __init__(self, problem: Problem, evaluator: Evaluator, store: Store) -> None:
         self._nfe, self._standardise, self._store = problem.flow.nfe, evaluator.standardise, store
-        count = problem.counts.screening
+        self._pipeline, count = problem.flow.pipeline, problem.counts.screening
         noise = SharedNoise(problem, {}, "plain", count)
         self._score = Trials(noise, evaluator.loss, Store(store.folder / "baselines")).score
         self._paths = SharedNoise(problem, {}, "grid", min(_TEACHER_PATHS, count // 4))
@@ -99,6 +99,9 @@ class Baselines:
         if uniform.steps > 1 and get_solver(uniform.solver).nfe_per_step:
             times = self._store.record("grid", fit, uniform.record())["fitted"]
             yield SamplerSpec.of(uniform.solver, times)
+            # The pipeline's own times, from t = 0, where the search's noise is.
+            if self._pipeline and len(own := self._pipeline.grid(uniform.steps)) == len(times):
+                yield SamplerSpec.of(uniform.solver, [0, *own[1:]])
 
     def _misses(self, spec: SamplerSpec) -> Float[np.ndarray, "paths size"]:
         return self._standardised(spec) - self._teacher

@@ -65,8 +65,8 @@ def fit_corrector(
         method: "score", "classifier", "guidance", "flow_corrector", "sliced", "moments"
             or "denoiser"; another name in `CORRECTORS`; or a `CorrectorMethod`.
         velocity: The frozen flow, `velocity(t, x)`.
-        data: [examples, *shape], real examples in the flow's own space. The 15% that `improve`
-            holds out by default are not used.
+        data: [examples, *shape], real examples, which a `Flow` with latents encodes. The 15% that
+            `improve` holds out by default are not used.
         key: The source of all randomness.
         steps: The number of uniform steps of the sampler that it will correct.
         times: Any increasing grid from 0 to 1, in place of `steps`.
@@ -305,4 +305,6 @@ def stage_inputs(
     numbers = eqx.filter((source, arrays), eqx.is_array_like)
     leaves = {str(n): np.asarray(leaf) for n, leaf in enumerate(jax.tree.leaves(numbers))}
     inputs = {"arrays": digest(leaves), "nfe": flow.nfe, "flops": flow.flops}
+    # The fingerprint sees only two of the prompts.
+    inputs |= {"prompts": flow.pipeline.prompts} if flow.pipeline else {}
     return by_leader(lambda: inputs | {"flow": matching_fingerprint(outputs, earlier)})

@@ -32,7 +32,9 @@ from mmjax.storage.store import locked_stage
 from mmjax.training.batching import apply_in_batches
 
 _COUNT, _LEAST_COUNT = 20_000, 512
+# In one set of samples: 1 GB of float32, and for a pipeline the FLOPs of one step.
 _MOST_NUMBERS, _PIPELINE_FLOPS = 2**28, 1e13
+_BATCH, _PIPELINE_BATCH = 128, 16
 
 _log = logging.getLogger(__name__)
 
@@ -46,13 +48,13 @@ def improve(
     cond: PyTree | None = None,
     source: BatchLike | None = None,
     validation: BatchLike | tuple[BatchLike, PyTree] | None = None,
-    solvers: Sequence[str] = (FIXED_STEP,),
+    solvers: Sequence[str] = ("fixed_step",),
     correctors: Sequence[str | CorrectorMethod | Corrector] | None = None,
     features: Extract | None = None,
     objective: Callable[..., float] | None = None,
     workdir: str | Path | None = None,
     count: int | None = None,
-    batch_size: int = 128,
+    batch_size: int | None = None,
 ) -> ImprovedSampler:
     """Finds the best sampler of a frozen flow that costs at most `budget` evaluations of it.
 
@@ -83,9 +85,9 @@ def improve(
             conditions `objective(samples, cond)`, returns a number for a NumPy batch.
         workdir: A folder in which the search resumes after a kill.
         count: The number of samples that are drawn to fit correctors, and the maximum number of
-            examples that are used. The search's time is proportional to it. The default is 20,000,
+            examples that are used. The search's time grows with it. The default is 20,000,
             or fewer for large examples and for a diffusers pipeline.
-        batch_size: The most samples that are solved at once.
+        batch_size: The most samples that are solved at once: by default 128, or 16 for a pipeline.
 
     Returns:
         An `ImprovedSampler`. Call it as `sampler(key, count)`. Its `findings` say what was
@@ -98,11 +100,12 @@ def improve(
     """
     flow = retraced(velocity)
     solvers, seed = check_settings(flow.nfe, budget, solvers, correctors), seed_of(key)
+    if batch_size is None:
+        batch_size = _PIPELINE_BATCH if flow.pipeline else _BATCH
     check_counts(_COUNT if count is None else count, batch_size)
     if data is None:
-        if not (shape := flow.shape or np.shape(source if source is not None else 0)[1:]):
-            raise UserError("Give data, or the shape of one x: mmjax.Flow(velocity, shape=...).")
-        count, cond = count or default_count(flow, shape), flow.conditions if cond is None else cond
+        shape = _state_shape(flow, source)
+        count = count or default_count(flow, shape)
         sizes = {"count": count, "batch_size": batch_size, "seed": seed}
         examples = teacher_samples(
             flow, shape, cond, source, budget=budget, workdir=workdir, **sizes
@@ -135,15 +138,28 @@ def improve(
         else:
             finalists, reason = propose(search, fitter, methods, baseline, solvers, budget)
         chosen, findings = search.choose(finalists, baseline, reason)
+        plain_times = {s.solver: list(s.times) for s in search.baselines.ranked(solvers, budget)}
 
     _log.log(logging.INFO if findings.helped or not methods else logging.WARNING, "%s", findings)
-    return ImprovedSampler.of(
-        chosen, flow, problem.shape, fitting_source, search.correctors, findings, budget
-    )
+    if cond is None:
+        # Samples then take the flow's own prompts or classes in turn, if it has any.
+        fitting_source = SourceDistribution(fitting_source.points, shuffle=False)
+    found = chosen, flow, problem.shape, fitting_source, search.correctors, findings
+    return ImprovedSampler.of(*found, budget, plain_times)
+
+
+def _state_shape(flow: Flow, source: BatchLike | None) -> tuple[int, ...]:
+    if flow.shape:
+        return flow.shape
+    if source is None:
+        raise UserError(
+            "Give data, or the shape of one x: mmjax.Flow(velocity, shape=...), or "
+            "mmjax.from_torch(module, shape=...)."
+        )
+    return np.shape(source)[1:]
 
 
 def default_count(flow: Flow, shape: tuple[int, ...]) -> int:
-    """Keeps a set of samples within 1 GB, and a pipeline's search within minutes on a GPU."""
     count = min(_COUNT, _MOST_NUMBERS // math.prod(shape))
     if flow.pipeline:
         count = min(count, int(_PIPELINE_FLOPS / flops_per_nfe(flow, shape, None)))
@@ -211,10 +227,10 @@ def _by_name(
         method = each.method if isinstance(each, Corrector) else get_method(each)
         names = (method_name(method) + f"_{n}" * (n > 1) for n in range(1, len(correctors) + 1))
         name = next(name for name in names if name not in named)
-        fitted = isinstance(each, Corrector) and replace(
-            each, field=method.build(each.params, flow)
-        )
-        named[name] = fitted or method
+        if isinstance(each, Corrector):
+            named[name] = replace(each, field=method.build(each.params, flow))
+        else:
+            named[name] = method
     return named
 
 

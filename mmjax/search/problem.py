@@ -21,6 +21,7 @@ from mmjax.training.batching import apply_in_batches
 
 # More samples make every comparison more certain, and a flow of fewer FLOPs can afford them.
 _CHEAP_FLOPS, _MORE_IF_CHEAP = 10**7, 5
+_NEARLY_BLACK = 0.1
 
 _log = logging.getLogger(__name__)
 
@@ -127,8 +128,14 @@ def examples_of(flow: Flow, name: str, x: BatchLike, cond: PyTree, batch_size: i
                 "index of its own, as cond=."
             )
         cond = flow.default_cond(np.arange(np.shape(x)[0]))
+    # Such as ToTensor's images, which a corrector would teach the pipeline to wash out.
+    if flow.pipeline and 0 <= np.min(np.asarray(x), initial=1) < _NEARLY_BLACK:
+        raise UserError(f"A pipeline's images are from -1 to 1, but black is 0 in {name}.")
     x = apply_in_batches(flow.encode, x, batch_size) if flow.has_latents else x
-    return Examples.checked(name, x, cond)
+    examples = Examples.checked(name, x, cond)
+    if flow.shape not in (None, shape := examples.x.shape[1:]):
+        raise UserError(f"The flow takes examples of shape {flow.shape}, but {name} has {shape}.")
+    return examples
 
 
 def paired_with(source: BatchLike, cond: PyTree) -> PyTree | None:

@@ -1,7 +1,7 @@
 """The sampler that `improve` returns, and its file."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -55,15 +55,17 @@ class ImprovedSampler(Sampler):
         correctors: Mapping[str, Corrector],
         findings: Findings,
         budget: float | None,
+        plain_times: Mapping[str, Sequence[float]],
         known_by: Params | None = None,
     ) -> "ImprovedSampler":
         used = {each.corrector: correctors[each.corrector] for each in spec.corrections}
         # Taken now, because the flow may have other weights by the time of saving.
         if known_by is None:
             cond = jax.tree.map(typical_rows, source.conditions)
-            outputs = fingerprint(flow.velocity, shape, cond, must_be_finite=False)
+            outputs = fingerprint(flow, shape, cond, must_be_finite=False)
             known_by = {"outputs": outputs, "conditions": _numbered(cond)}
-        parts: Params = vars(spec.build(flow, shape, source, used)) | {"budget": budget}
+        parts: Params = vars(spec.build(flow, shape, source, used))
+        parts |= {"budget": budget, "plain_times": plain_times}
         return cls(**parts, findings=findings, spec=spec, correctors=used, _fingerprint=known_by)
 
     def save(self, path: str | Path, *, with_data: bool = False) -> None:
@@ -88,6 +90,7 @@ class ImprovedSampler(Sampler):
             "sampler": self.spec.record(),
             "shape": self.shape,
             "budget": self.budget and float(self.budget),
+            "plain_times": self.plain_times,
             "findings": self.findings.record(),
             "correctors": correctors,
             "source": _source_params(source),
@@ -109,7 +112,7 @@ def load_improved(path: Path, velocity: Field, check_flow: bool = True) -> Impro
             raise UserError(f"{path} uses {missing[0]!r:.80}. Add that to mmjax.{table} first.")
     cond = _conditions(saved, known_by["conditions"])
     if check_flow and not same_fingerprint(
-        fingerprint(flow.velocity, shape, cond, must_be_finite=False), known_by["outputs"]
+        fingerprint(flow, shape, cond, must_be_finite=False), known_by["outputs"]
     ):
         raise UserError(
             f"{path} was fitted to another flow: this velocity gives other outputs. "
@@ -133,6 +136,7 @@ def load_improved(path: Path, velocity: Field, check_flow: bool = True) -> Impro
         correctors,
         findings,
         saved["budget"],
+        saved["plain_times"],
         None if has_rows else known_by,
     )
 

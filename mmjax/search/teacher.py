@@ -1,14 +1,16 @@
 """Examples for a flow whose data is not at hand: its own samples, solved with many steps."""
 
 import logging
+import math
 from pathlib import Path
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from mmjax.data.splits import VALIDATION_FRACTION
 from mmjax.errors import UserError
-from mmjax.evaluation.examples import Examples
+from mmjax.evaluation.examples import FEWEST, Examples
 from mmjax.fields import BatchLike
 from mmjax.flows.flow import Flow
 from mmjax.randomness import derive_seed
@@ -37,13 +39,18 @@ def teacher_samples(
     workdir: str | Path | None,
 ) -> Examples:
     """Returns `count` samples with conditions from `cond`, or one for each point of `source`."""
+    cond = flow.conditions if cond is None else cond
     rows = {len(each) for each in jax.tree.leaves((cond, source)) if np.ndim(each)}
     if len(rows) > 1 or not all(map(np.ndim, jax.tree.leaves(cond))):
         raise UserError("Without data, the arrays of cond= and source= need one number of rows.")
+    if source is None and VALIDATION_FRACTION * count < FEWEST:
+        least = math.ceil(FEWEST / VALIDATION_FRACTION)
+        raise UserError(f"Without data, count must be {least} or more, not {count}.")
     start = SourceDistribution(source, cond)
-    teacher = SamplerSpec.of(
-        _SOLVER, max(_FEWEST_STEPS, int(_STEPS_PER_BUDGET * budget / flow.nfe))
-    )
+    steps, pipeline = max(_FEWEST_STEPS, int(_STEPS_PER_BUDGET * budget / flow.nfe)), flow.pipeline
+    # A flow-matching pipeline shifts its times to suit the size of its images.
+    times = [0, *pipeline.grid(steps)[1:]] if pipeline and not pipeline.time_range else steps
+    teacher = SamplerSpec.of(_SOLVER, times)
     _log.info("With no data, the target is %d samples of %s.", count, teacher.solver_name)
     inputs = stage_inputs(workdir, "teacher", flow, shape, start) | {"count": count, "seed": seed}
     with locked_stage(workdir, "teacher", inputs) as store:

@@ -25,6 +25,7 @@ def read_sampler(path: Path) -> Params:
         "sampler": sampler | {"corrections": corrections},
         "shape": old["shape"],
         "budget": None,
+        "plain_times": {},
         "findings": _findings(old["findings"], bool(corrections)),
         "correctors": {
             each["corrector"]: _corrector(each["corrector"], old) for each in corrections

@@ -151,10 +151,14 @@ def test_a_model_that_is_no_velocity_is_refused(function, message):
         mmjax.sample(mmjax.from_torch(function), X, steps=2)
 
 
-def test_conditions_must_be_arrays_with_a_row_for_each_sample():
+def test_conditions_are_arrays_tensors_or_one_number():
     flow = mmjax.from_torch(lambda t, x, cond: x * cond[:, None])
     with pytest.raises(UserError, match=r"numpy\(\), also for cond="):
-        mmjax.sample(flow, X, steps=2, cond=torch.ones(6))
+        flow(0.5, X, torch.ones(6))
+    for solve in (mmjax.sample, mmjax.invert, mmjax.backward_marginals):
+        expected = solve(flow, X, steps=2, cond=np.ones(6, np.float32))
+        for cond in (torch.ones(6), 1.0):
+            np.testing.assert_allclose(solve(flow, X, steps=2, cond=cond), expected, rtol=1e-6)
     with pytest.raises(UserError, match="a row for each"):
         mmjax.forward_marginals(flow, X, steps=2, cond=np.ones(3))
 

@@ -8,12 +8,21 @@ import pytest
 
 import mmjax
 from mmjax.main import main
+from mmjax.search.teacher import teacher_samples
 from tests.helpers import tiny_config
 from tests.peers import tiny_pipelines as build
-from tests.peers.test_pipelines import PROMPTS, assert_same_images, install, noise, pipeline_images
+from tests.peers.test_pipelines import (
+    PROMPTS,
+    SHORT,
+    assert_same_images,
+    install,
+    noise,
+    pipeline_images,
+)
 from tests.peers.tiny_pipelines import tiny
 
 KEY = jax.random.key(0)
+IMAGES = 200, 16, 16, 3
 SMALL = {"key": KEY, "count": 300, "solvers": ["ab2"], "batch_size": 64}
 
 
@@ -21,6 +30,9 @@ def test_real_images_are_matched_by_a_sampler_that_the_pipeline_can_run(tmp_path
     pipe = tiny(build.ddpm)
     flow = mmjax.from_diffusers(pipe)
     data = 0.4 + 0.2 * np.random.default_rng(0).standard_normal((300, *flow.shape), np.float32)
+    for wrong, message in [(data.clip(0, 1), "from -1 to 1"), (data[..., :4], "of shape")]:
+        with pytest.raises(mmjax.UserError, match=message):
+            mmjax.improve(flow, wrong, budget=4, **SMALL)
     sampler = mmjax.improve(flow, data, budget=4, **SMALL)
     assert sampler.findings.helped
     sampler.save(tmp_path / "sampler")
@@ -33,10 +45,39 @@ def test_real_images_are_matched_by_a_sampler_that_the_pipeline_can_run(tmp_path
 def test_a_guided_latent_pipeline_is_improved_without_data(tmp_path):
     pipe = tiny(build.sd)
     flow = mmjax.from_diffusers(pipe, **PROMPTS)
-    sampler = mmjax.improve(flow, budget=6, **SMALL | {"count": 128})
+    options = SMALL | {"count": 128, "solvers": ["euler", "midpoint"]}
+    mmjax.improve(flow, budget=6, **options).save(tmp_path / "sampler")
+    sampler, x0 = mmjax.load(tmp_path / "sampler", flow), noise(flow.shape)
     assert sampler.cost <= 6
+    np.testing.assert_array_equal(sampler(KEY, 4), sampler(KEY, 4, cond=[0, 1, 0, 1]))
     install(pipe, sampler, tmp_path)
-    assert_same_images(pipeline_images(pipe, PROMPTS, 3), sampler.from_noise(noise(flow.shape)))
+    assert_same_images(pipeline_images(pipe, PROMPTS, 3), sampler.from_noise(x0))
+    lists = json.loads((tmp_path / "schedule.json").read_text())
+    assert [len(lists[solver]["timesteps"]) for solver in options["solvers"]] == [3, 1]
+
+
+def test_a_workdir_sees_any_changed_prompt_and_a_teacher_has_the_pipelines_times(tmp_path):
+    sizes = {"budget": 1, "count": 110, "batch_size": 110, "seed": 0, "workdir": tmp_path}
+    for middle in ("a fox", "blurry"):
+        prompts = ["a", "a", middle, "a", "a"]
+        flow = mmjax.from_diffusers(tiny(build.flux), prompt=prompts, **SHORT | {"width": 16})
+        teacher_samples(flow, flow.shape, None, None, **sizes)
+    first, _ = tmp_path.glob("teacher-*/forward-*/inputs.json")
+    times = json.loads(first.read_text())["inputs"]["base"]["times"]
+    np.testing.assert_allclose(times, flow.pipeline.grid(16))
+
+
+def test_a_run_refuses_a_pipeline_whose_classes_the_data_lacks(tmp_path):
+    tiny(build.dit).save_pretrained(tmp_path / "model")
+    np.save(
+        tmp_path / "images.npy", np.random.default_rng(0).integers(256, size=IMAGES, dtype="u1")
+    )
+    config = tiny_config()
+    config.data.source, config.flow.pretrained = (
+        str(tmp_path / n) for n in ("images.npy", "model")
+    )
+    with pytest.raises(mmjax.UserError, match="has 1000 prompts or classes"):
+        mmjax.run(config, tmp_path / "run")
 
 
 def test_the_command_fits_a_saved_pipeline_to_a_file_of_images(tmp_path, monkeypatch, capsys):
@@ -65,7 +106,7 @@ def test_a_pipeline_that_names_other_code_is_refused(tmp_path, capsys):
 def test_a_run_corrects_a_latent_pipeline_and_exports_its_sampler(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (pipe := tiny(build.sd)).save_pretrained("model")
-    np.save("images.npy", np.random.default_rng(0).integers(256, size=(200, 16, 16, 3), dtype="u1"))
+    np.save("images.npy", np.random.default_rng(0).integers(256, size=IMAGES, dtype="u1"))
     config = tiny_config()
     config.data.source, config.flow.pretrained = "images.npy", "model"
     config.pipeline.update(prompt="a fox", guidance_scale=2.0)

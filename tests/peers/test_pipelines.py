@@ -241,7 +241,7 @@ def test_the_plain_lists_give_a_stock_scheduler_the_samplers_times(name, tmp_pat
     flow = mmjax.from_diffusers(pipe, **options)
     sampler = mmjax.Sampler(flow, flow.shape, GRID, "euler")
     calls = install(pipe, sampler, tmp_path).timesteps
-    lists = json.loads((tmp_path / "schedule.json").read_text())
+    lists = json.loads((tmp_path / "schedule.json").read_text())["euler"]
     if name == "sd":
         stock = diffusers.EulerDiscreteScheduler.from_config(pipe.scheduler.config)
         stock.set_timesteps(sigmas=lists["sigmas"])

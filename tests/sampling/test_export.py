@@ -50,6 +50,15 @@ def exported(sampler, folder):
     return Table.from_record(json.loads((folder / "scheduler_config.json").read_text())["_table"])
 
 
+def test_a_model_with_its_noise_at_the_end_is_called_in_its_own_time(tmp_path):
+    sampler = replace(PLAIN, velocity=mmjax.reverse_time(velocity))
+    table = exported(sampler, tmp_path)
+    run = Run(table, NOISE, np.asarray)
+    for call in table.calls:
+        run.step(np.asarray(velocity(call.timestep, run.value)))
+    np.testing.assert_allclose(run.value, sampler.from_noise(NOISE), atol=2e-5)
+
+
 @pytest.mark.parametrize(
     ("changes", "calls"),
     [

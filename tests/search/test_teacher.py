@@ -41,6 +41,8 @@ def test_each_sample_has_its_own_condition_and_a_workdir_keeps_the_samples(tmp_p
 def test_what_is_missing_without_data_is_named():
     with pytest.raises(UserError, match="Give data, or the shape"):
         mmjax.improve(gaussian_velocity, key=KEY, budget=4)
+    with pytest.raises(UserError, match="count must be 107 or more"):
+        mmjax.improve(FLOW, key=KEY, budget=4, count=64)
     with pytest.raises(UserError, match="one number of rows"):
         teacher_samples(FLOW, (2,), np.zeros(3), np.zeros((5, 2)), **SIZES)
 
