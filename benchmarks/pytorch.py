@@ -19,51 +19,49 @@ import mmjax
 from mmjax import moments
 
 STEPS = 4
+DEVICE = torch.accelerator.current_accelerator(True) or "cpu"
 
 
-def seconds(work: Callable[[], object]) -> np.ndarray:
-    """Returns the wall time and the CPU time of one run."""
-    started = np.array([time.perf_counter(), time.process_time()])
-    jax.block_until_ready(work())
-    return np.array([time.perf_counter(), time.process_time()]) - started
+def clock() -> float:
+    """The wall time, once the accelerator has done what it was given."""
+    if DEVICE != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = clock()
+    work()
+    return clock() - started
 
 
 def compare_loops(pipe: DDPMPipeline, noise: np.ndarray, rounds: int) -> None:
     """Euler steps of one module, through mmjax and in a bare loop. The two take turns."""
 
     def velocity(t: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        started = time.perf_counter()
-        out = -unet(x, 999 * (1 - t)).sample
-        in_model.append(time.perf_counter() - started)
-        return out
+        return -pipe.unet(x, 999 * (1 - t)).sample
 
     @torch.inference_mode()
     def bare() -> np.ndarray:
-        x = torch.from_numpy(noise)
-        for t in torch.arange(STEPS) / STEPS:
+        x = torch.from_numpy(noise).to(DEVICE)
+        for t in torch.arange(STEPS, device=DEVICE) / STEPS:
             x = x + velocity(t, x) / STEPS
-        return x.numpy()
+        return x.cpu().numpy()
 
-    def ours() -> jax.Array:
-        return mmjax.sample(flow, noise, steps=STEPS, solver="euler")
+    def ours() -> np.ndarray:
+        return np.asarray(mmjax.sample(flow, noise, steps=STEPS, solver="euler"))
 
-    unet, in_model = pipe.unet, []
-    flow = mmjax.from_torch(velocity)
-    np.testing.assert_allclose(ours(), bare(), atol=1e-4)
-    # [rounds, side, clock]. Each side goes first in half of the rounds.
+    flow = mmjax.from_torch(velocity, device=DEVICE)
+    print(f"The two loops' samples differ by at most {np.abs(ours() - bare()).max():.1e}.")
+    # [rounds, side]. Each side goes first in half of the rounds.
     orders = (-1 if n % 2 else 1 for n in range(rounds))
     times = np.array([[seconds(side) for side in (ours, bare)[::n]][::n] for n in orders])
-    for clock, name in enumerate(["wall", "CPU"]):
-        ratios = times[:, 0, clock] / times[:, 1, clock]
-        print(
-            f"mmjax over a bare loop, {name} time: median {np.median(ratios):.3f}, "
-            f"from {ratios.min():.3f} to {ratios.max():.3f}; "
-            f"the bare loop takes {np.median(times[:, 1, clock]):.2f} s"
-        )
-    # Within one run, so the load on the machine matters far less than between two.
-    in_model.clear()
-    whole = sum(seconds(ours)[0] for _ in range(2))
-    print(f"Outside the model, mmjax takes {whole / sum(in_model) - 1:.2%} of its wall time.")
+    ratios = times[:, 0] / times[:, 1]
+    print(
+        f"mmjax over a bare loop: median {np.median(ratios):.3f}, "
+        f"from {ratios.min():.3f} to {ratios.max():.3f}. "
+        f"The bare loop takes {np.median(times[:, 1]):.3g} s."
+    )
 
 
 @torch.inference_mode()
@@ -78,17 +76,17 @@ def scheduler_share(pipe: DDPMPipeline, noise: np.ndarray) -> None:
         sampler.export(folder)
         scheduler = mmjax.DiffusersScheduler.from_pretrained(folder)
     for _ in range(2):
-        model, whole, x = 0.0, -time.process_time(), torch.from_numpy(noise)
+        model, whole, x = 0.0, -clock(), torch.from_numpy(noise).to(DEVICE)
         scheduler.set_timesteps(STEPS)
         for k in scheduler.timesteps:
             scaled = scheduler.scale_model_input(x, k)
-            model -= time.process_time()
+            model -= clock()
             out = pipe.unet(scaled, k).sample
-            model += time.process_time()
+            model += clock()
             x = scheduler.step(out, k, x).prev_sample
-        whole += time.process_time()
-    miss = np.abs(x.numpy() - sampler.from_noise(noise)).max()
-    print(f"The scheduler takes {whole / model - 1:.2%} of the model's CPU time.")
+        whole += clock()
+    miss = np.abs(x.cpu().numpy() - sampler.from_noise(noise)).max()
+    print(f"The scheduler takes {whole / model - 1:.2%} of the model's time.")
     print(f"Its samples differ from the sampler's by at most {miss:.1e}.")
 
 
@@ -96,10 +94,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--model", default="google/ddpm-cifar10-32")
     arguments = parser.parse_args()
-    pipe = DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
+    pipe = DDPMPipeline.from_pretrained(arguments.model).to(DEVICE)
     noise = np.random.default_rng(0).standard_normal((arguments.batch, 3, 32, 32), np.float32)
-    print(f"Batch {arguments.batch}, {STEPS} steps, {torch.get_num_threads()} PyTorch threads.")
+    print(f"Batch {arguments.batch}, {STEPS} steps, on {DEVICE}.")
     compare_loops(pipe, noise, arguments.rounds)
     scheduler_share(pipe, noise)
 

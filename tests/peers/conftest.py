@@ -14,6 +14,9 @@ import torch
 for package in ("torchcfm", "torch_fidelity"):
     sys.modules[package] = importlib.util.module_from_spec(importlib.util.find_spec(package))
 
+# Parity needs full precision, which convolutions on a GPU don't have by default.
+torch.backends.cudnn.allow_tf32 = False
+
 
 @pytest.fixture(autouse=True)
 def seeded_inference():

@@ -131,12 +131,12 @@ def test_a_pipeline_with_no_hook_makes_a_further_call_only_to_move_the_noise(
         with pytest.warns(UserWarning, match="one more call"):
             images = pipeline_images(pipe, {}, 4)
         assert len(calls) == 3 + 4
-        x = torch.from_numpy(noise((3, 8, 8))) * scheduler.init_noise_sigma
+        x = torch.from_numpy(noise((3, 8, 8))).to(pipe.device) * scheduler.init_noise_sigma
         for k in scheduler.timesteps:
             out = pipe.unet(scheduler.scale_model_input(x, k), k).sample
             x = scheduler.step(out, k, x).prev_sample
         assert len(calls) == 3 + 4 + 3
-    assert_same_images(images, x)
+    assert_same_images(images, x.cpu())
     with pytest.warns(UserWarning, match="one more call"):
         scheduler.step(x, scheduler.timesteps[0], x)
     with pytest.raises(UserError, match="Call scale_model_input"):
@@ -259,7 +259,7 @@ def test_images_are_encoded_to_the_latents_that_decode_takes():
     pipe = tiny(build.sd3)
     flow = mmjax.from_diffusers(pipe, prompt="a fox", max_sequence_length=6)
     images = np.tanh(noise((3, 16, 16)))
-    expected = pipe.vae(torch.from_numpy(images)).sample
+    expected = pipe.vae(torch.from_numpy(images).to(pipe.device)).sample.cpu()
     np.testing.assert_allclose(flow.decode(flow.encode(images)), expected, atol=1e-4)
     assert mmjax.backward_marginals(flow, images, steps=2, solver="euler").shape == (3, 2, 4, 8, 8)
     with pytest.raises(UserError, match="channels first"):

@@ -12,6 +12,7 @@ from diffusers.pipelines.latent_diffusion.pipeline_latent_diffusion import (
     LDMBertModel,
 )
 
+DEVICE = torch.accelerator.current_accelerator(True) or "cpu"
 WORDS = ["[PAD]", "[UNK]", "a", "fox", "harbour", "blurry"]
 BLOCKS = {"block_out_channels": (8, 8), "layers_per_block": 1, "norm_num_groups": 4}
 # A random network's noise doesn't cancel, so a schedule that ends in less keeps images in range.
@@ -161,7 +162,7 @@ def _built(build):
     for part in pipe.components.values():
         if isinstance(part, torch.nn.Module):
             part.eval()
-    return pipe
+    return pipe.to(DEVICE)
 
 
 def tiny(build):
