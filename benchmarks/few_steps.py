@@ -2,8 +2,8 @@
 
     python benchmarks/few_steps.py cifar10 --budgets 4 8
 
-It needs the diffusers extra, and hours on a CPU. Each result is exported and run by the pipeline.
-Samples are scored in two pretrained networks that `improve` never sees.
+It needs the diffusers extra and, at these defaults, a GPU. Each result is exported and run by the
+pipeline. Samples are scored in two pretrained networks that `improve` never sees.
 """
 
 import argparse
@@ -97,6 +97,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--budgets", nargs="*", type=int, default=[4, 8])
     parser.add_argument("--stock-steps", nargs="*", type=int, default=[4, 6, 8, 10, 24])
+    parser.add_argument("--targets", nargs="*", default=["teacher", "data"])
+    parser.add_argument("--stock", nargs="+", help='such as "UniPC, order 2, leading"')
+    parser.add_argument("--workdir", help="where improve resumes")
     parser.add_argument("--count", type=int, default=2_000, help=f"a multiple of {BATCH}")
     parser.add_argument("--picture", default="few_steps.png")
     return parser.parse_args()
@@ -126,15 +129,20 @@ def main() -> None:
 
     print("| Sampler | KID | KID in the second network | Precision | Recall |")
     report("Real images", fitting[:count])
-    data = {"no data": None, "3,000 images": fitting.transpose(0, 3, 1, 2) / np.float32(127.5) - 1}
-    for budget, given in itertools.product(arguments.budgets, data):
+    data = {"teacher": None, "data": fitting.transpose(0, 3, 1, 2) / np.float32(127.5) - 1}
+    for budget, target in itertools.product(arguments.budgets, arguments.targets):
         started = time.perf_counter()
-        sampler = mmjax.improve(flow, data[given], key=jax.random.key(0), budget=budget)
+        options = {"key": jax.random.key(0), "budget": budget, "workdir": arguments.workdir}
+        sampler = mmjax.improve(flow, data[target], **options)
         print(f"Fitted in {time.perf_counter() - started:.0f} s. {sampler.findings}")
-        report(f"improve, {given}, budget {budget}", exported_images(pipe, sampler, budget, count))
+        report(
+            f"improve to the {target}, budget {budget}",
+            exported_images(pipe, sampler, budget, count),
+        )
     stock = dict(stock_schedulers(pipe.scheduler.config))
+    names = arguments.stock or list(stock)
     for steps in arguments.stock_steps:
-        best = min(stock, key=lambda name: screening_kid(stock[name], steps))
+        best = min(names, key=lambda name: screening_kid(stock[name], steps) if names[1:] else 0)
         report(f"{best}, {steps} steps", stock_images(pipe.unet, stock[best], steps, count, seed=0))
 
 
