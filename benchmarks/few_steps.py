@@ -142,7 +142,9 @@ def main() -> None:
     stock = dict(stock_schedulers(pipe.scheduler.config))
     names = arguments.stock or list(stock)
     for steps in arguments.stock_steps:
-        best = min(names, key=lambda name: screening_kid(stock[name], steps) if names[1:] else 0)
+        best = names[0]
+        if len(names) > 1:
+            best = min(names, key=lambda name: screening_kid(stock[name], steps))
         report(f"{best}, {steps} steps", stock_images(pipe.unet, stock[best], steps, count, seed=0))
 
 

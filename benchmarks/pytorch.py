@@ -52,7 +52,7 @@ def compare_loops(pipe: DDPMPipeline, noise: np.ndarray, rounds: int) -> None:
         return np.asarray(mmjax.sample(flow, noise, steps=STEPS, solver="euler"))
 
     flow = mmjax.from_torch(velocity, device=DEVICE)
-    print(f"The two loops' samples differ by at most {np.abs(ours() - bare()).max():.1e}.")
+    np.testing.assert_allclose(ours(), bare(), atol=1e-4)
     # [rounds, side]. Each side goes first in half of the rounds.
     orders = (-1 if n % 2 else 1 for n in range(rounds))
     times = np.array([[seconds(side) for side in (ours, bare)[::n]][::n] for n in orders])

@@ -44,7 +44,7 @@ def improve_pipeline(
     assert flow.shape
     images, count = None, default_count(flow, flow.shape) if count is None else count
     if data is not None:
-        if flow.conditions is not None and len(flow.conditions) > 1:
+        if flow.has_several_conditions:
             raise UserError(
                 "With several prompts or classes, each image of --data needs its own. Give one "
                 "--prompt, leave out --data, or call mmjax.improve(flow, images, cond=...)."

@@ -47,6 +47,10 @@ class Pipeline:
     patch: int = 0
     prompts: tuple[str, ...] = ()
 
+    def grid_from_zero(self, steps: int) -> list[float]:
+        """Returns `grid(steps)` with its first time moved to t = 0, where a search's noise is."""
+        return [0, *self.grid(steps)[1:]]
+
     def noise_scale(self, t: Time | float) -> Time | float:
         """The scale of the noise with which the pipeline would start at time t. It is 1 at 0."""
         return 1.0 if self.time_range is None else (t**2 + (1 - t) ** 2) ** 0.5
@@ -102,6 +106,10 @@ class Flow(eqx.Module):
         return jax.tree.map(
             lambda rows: jnp.asarray(rows)[jnp.mod(indices, len(rows))], self.conditions
         )
+
+    @property
+    def has_several_conditions(self) -> bool:
+        return self.conditions is not None and len(jax.tree.leaves(self.conditions)[0]) > 1
 
     @property
     def has_latents(self) -> bool:

@@ -59,9 +59,9 @@ def with_channels_last(flow: Flow) -> Flow:
         return flow
     # Called whole, the flow gives its one prompt to samples that have no condition. Several prompts
     # or classes are kept, for a run to check against the data's classes.
-    several = flow.conditions is not None and len(flow.conditions) > 1
+    conditions = flow.conditions if flow.has_several_conditions else None
     codec: dict[str, Any] = {"encode": partial(_encode, flow), "decode": partial(_decode, flow)}
-    return replace(flow, velocity=flow, conditions=flow.conditions if several else None, **codec)
+    return replace(flow, velocity=flow, conditions=conditions, **codec)
 
 
 def _encode(flow: Flow, images: Any) -> Any:

@@ -72,13 +72,11 @@ class SourceDistribution(eqx.Module):
         x = source_noise(keys, shape) if points is None else points
         return Start(x, keys, _take_rows(self.conditions, key, indices) if draw_cond else None)
 
-    def checked(self, cond: PyTree | None, count: int) -> PyTree | None:
-        """Returns `count` rows of `cond`. Refuses a missing `cond`, and a class out of range."""
+    def checked(self, cond: PyTree | None, count: int) -> PyTree:
+        """Returns `count` rows like `conditions`. Refuses None, and a class out of range."""
         known = self.conditions
         if cond is None:
-            if known is not None:
-                raise UserError("This sampler is conditional, so given points need their cond=.")
-            return None
+            raise UserError("This sampler is conditional, so given points need their cond=.")
         rows = batch_conditions(cond, count, known)
         if are_classes(known) and not _not_saved(known) and not isinstance(rows, jax.core.Tracer):
             first, last, asked = np.asarray(known).min(), np.asarray(known).max(), np.asarray(rows)

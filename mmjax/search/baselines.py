@@ -99,9 +99,9 @@ class Baselines:
         if uniform.steps > 1 and get_solver(uniform.solver).nfe_per_step:
             times = self._store.record("grid", fit, uniform.record())["fitted"]
             yield SamplerSpec.of(uniform.solver, times)
-            # The pipeline's own times, from t = 0, where the search's noise is.
-            if self._pipeline and len(own := self._pipeline.grid(uniform.steps)) == len(times):
-                yield SamplerSpec.of(uniform.solver, [0, *own[1:]])
+            own = self._pipeline.grid_from_zero(uniform.steps) if self._pipeline else []
+            if len(own) == len(times):
+                yield SamplerSpec.of(uniform.solver, own)
 
     def _misses(self, spec: SamplerSpec) -> Float[np.ndarray, "paths size"]:
         return self._standardised(spec) - self._teacher

@@ -122,7 +122,7 @@ def check_counts(count: int, batch_size: int) -> None:
 def examples_of(flow: Flow, name: str, x: BatchLike, cond: PyTree, batch_size: int) -> Examples:
     """Returns a user's examples, checked, in the space that the velocity works in."""
     if cond is None and flow.conditions is not None:
-        if len(jax.tree.leaves(flow.conditions)[0]) > 1:
+        if flow.has_several_conditions:
             raise UserError(
                 f"This flow has several prompts or classes, so each example of {name} needs the "
                 "index of its own, as cond=."

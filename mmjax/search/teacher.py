@@ -49,7 +49,7 @@ def teacher_samples(
     start = SourceDistribution(source, cond)
     steps, pipeline = max(_FEWEST_STEPS, int(_STEPS_PER_BUDGET * budget / flow.nfe)), flow.pipeline
     # A flow-matching pipeline shifts its times to suit the size of its images.
-    times = [0, *pipeline.grid(steps)[1:]] if pipeline and not pipeline.time_range else steps
+    times = pipeline.grid_from_zero(steps) if pipeline and not pipeline.time_range else steps
     teacher = SamplerSpec.of(_SOLVER, times)
     _log.info("With no data, the target is %d samples of %s.", count, teacher.solver_name)
     inputs = stage_inputs(workdir, "teacher", flow, shape, start) | {"count": count, "seed": seed}
