@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
-
-Entry = TypeVar("Entry")
 
 
 class UserError(ValueError):
@@ -19,7 +16,7 @@ class UserError(ValueError):
     """
 
 
-def look_up(table: Mapping[str, Entry], name: str, what: str) -> Entry:
+def look_up[Entry](table: Mapping[str, Entry], name: str, what: str) -> Entry:
     """Returns `table[name]`, or raises a `UserError` that lists the valid names."""
     if name not in table:
         raise UserError(f"Unknown {what} {name!r}. Choose from: {', '.join(table)}.")

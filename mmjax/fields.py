@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,26 +12,24 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from mmjax.errors import UserError
 
-Batch: TypeAlias = Float[Array, "batch *shape"]
-BatchLike: TypeAlias = Float[ArrayLike, "batch *shape"]
-Time: TypeAlias = Float[Array, ""]
-BatchTimes: TypeAlias = Float[Array, " batch"]
-Scalar: TypeAlias = Float[Array, ""]
+type Batch = Float[Array, "batch *shape"]
+type BatchLike = Float[ArrayLike, "batch *shape"]
+type Time = Float[Array, ""]
+type BatchTimes = Float[Array, " batch"]
+type Scalar = Float[Array, ""]
 
 # `(t, x)` or `(t, x, cond)` to an array of x's shape: a velocity, or a corrector's displacement.
-Field: TypeAlias = Callable[..., Batch]
+type Field = Callable[..., Batch]
 # Nested dicts whose values are arrays or JSON values, as a file holds them.
-Params: TypeAlias = dict[str, Any]
-Arguments: TypeAlias = tuple[ArrayLike, ...]
+type Params = dict[str, Any]
+type Arguments = tuple[ArrayLike, ...]
 
 # Each example's class, from 0. A conditional flow of ours reads NO_CLASS as "any".
-Classes: TypeAlias = Int[Array, " batch"]
+type Classes = Int[Array, " batch"]
 NO_CLASS = -1
 
 # The transposes of a batch of images from [batch, channels, height, width], and back.
 TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
-
-Values = TypeVar("Values", jax.Array, np.ndarray)
 
 
 def field_arguments(shape: tuple[int, ...]) -> Arguments:
@@ -111,6 +109,6 @@ def transposed(field: Field, axes: tuple[int, ...]) -> Field:
     return Partial(call, field)
 
 
-def per_example(values: Values, x: BatchLike) -> Values:
+def per_example[Values: (jax.Array, np.ndarray)](values: Values, x: BatchLike) -> Values:
     """Reshapes one number an example so that it broadcasts against `x`."""
     return values.reshape(-1, *[1] * (np.ndim(x) - 1))

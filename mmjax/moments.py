@@ -6,16 +6,16 @@ scheduler shares this file, so it imports no JAX, and `displacement` takes any l
 """
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from mmjax.errors import UserError
 
 # An array of NumPy, JAX or PyTorch.
-AnyArray: TypeAlias = Any
+type AnyArray = Any
 # "shift" and "gain", each [*shape], and for each spatial axis k of a batch the matrix "dct_k".
-Params: TypeAlias = Mapping[str, AnyArray]
+type Params = Mapping[str, AnyArray]
 
 _BANDS_PER_OCTAVE = 3
 # Where the samples have less than this fraction of the target's variance, they have only rounding.

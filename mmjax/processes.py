@@ -6,11 +6,9 @@ the command line starts without it.
 
 import pickle
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from mmjax.errors import UserError
-
-Value = TypeVar("Value")
 
 
 def join(coordinator: str | None = None, count: int | None = None, own: int | None = None) -> None:
@@ -59,7 +57,7 @@ def wait_for_all() -> None:
         sync_global_devices("mmjax")
 
 
-def by_leader(action: Callable[[], Value]) -> Value:
+def by_leader[Value](action: Callable[[], Value]) -> Value:
     """Runs `action` on the leader after a barrier, and broadcasts its result or its error.
 
     The barrier keeps files from changing while another process is still deciding what work is left.

@@ -34,8 +34,6 @@ QUICK_COMPILATION = [
     "--xla_backend_optimization_level=0",
     "--xla_cpu_parallel_codegen_split_count=1",
 ]
-if jax.__version_info__ < (0, 11):
-    QUICK_COMPILATION.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILATION))
 # Tracing makes many short-lived objects, and by default Python looks for cycles after every 700.
 gc.set_threshold(50_000)

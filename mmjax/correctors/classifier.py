@@ -6,7 +6,7 @@ displacement is the gradient of log c with respect to x.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -21,8 +21,8 @@ from mmjax.flows.flow import Flow
 from mmjax.nets import build_network
 from mmjax.nets.classifier import Classifier
 
-PerExample: TypeAlias = Float[Array, " batch"]
-Logits: TypeAlias = Callable[..., PerExample]
+type PerExample = Float[Array, " batch"]
+type Logits = Callable[..., PerExample]
 
 # The terms that make it robust. The third, cross-entropy, is always there.
 ROBUST_TERMS = ("adversarial", "alignment")

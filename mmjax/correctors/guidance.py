@@ -7,7 +7,7 @@ displacement is the gradient of the asked class's log-probability.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -25,7 +25,7 @@ from mmjax.fields import Batch, BatchTimes, Classes, Field, Scalar, Time
 from mmjax.nets import build_network
 from mmjax.nets.classifier import Classifier
 
-ClassLogits: TypeAlias = Callable[[Time | BatchTimes, Batch], Float[Array, "batch classes"]]
+type ClassLogits = Callable[[Time | BatchTimes, Batch], Float[Array, "batch classes"]]
 
 
 def guidance_loss(

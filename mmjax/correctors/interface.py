@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from mmjax.sampling.spec import SamplerSpec
 from mmjax.sliced.conditions import Conditions
 
 # Points, and their conditions or None.
-Samples: TypeAlias = tuple[Float[np.ndarray, "count *shape"], PyTree]
+type Samples = tuple[Float[np.ndarray, "count *shape"], PyTree]
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float32, Int, UInt8
 
 from mmjax.data.mapped import take_rows
 
-Examples: TypeAlias = (
+type Examples = (
     UInt8[np.ndarray, "count height width channels"] | Float32[np.ndarray, "count *shape"]
 )
 

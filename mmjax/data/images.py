@@ -4,7 +4,6 @@ import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import UInt8
@@ -16,7 +15,7 @@ from mmjax.data.pixels import as_uint8
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
-RGB: TypeAlias = UInt8[np.ndarray, "height width 3"]
+type RGB = UInt8[np.ndarray, "height width 3"]
 _ALL_16_BITS = (0, 65_535)
 
 _TEST_COLOURS = np.array([list(itertools.product(range(0, 256, 51), repeat=3))], np.uint8)

@@ -56,7 +56,7 @@ def as_numbers(
     fitting = [name for name in mismatches if not mismatches[name].any()]
     if not fitting:
         row, column = np.argwhere(min(mismatches.values(), key=np.count_nonzero))[0]
-        raise NotANumberError(column, row)
+        raise NotANumberError(int(column), int(row))
     if len(fitting) > 1:
         ambiguous = "," if prefer_point else "[.,]"
         for column in cleaned:

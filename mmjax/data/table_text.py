@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +28,7 @@ _ROWS_EXAMINED = 200
 _AMBIGUOUS = re.compile(r"(-?\d++,\d++[\r\n]*+)++")
 
 # The first non-empty rows of a file, by the number of the line on which each ends.
-FirstRows: TypeAlias = dict[int, list[str]]
+type FirstRows = dict[int, list[str]]
 
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf"}
 # A first row may be a header if it has a pattern that under this fraction of the other rows have.

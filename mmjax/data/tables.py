@@ -115,7 +115,7 @@ def _labels(table: TextTable, index: int) -> np.ndarray:
     if len(empty := np.flatnonzero(labels == "")):
         raise UserError(f"line {table.lines[empty[0]]} has no label. Give it one.")
     if errors := [label for label in np.unique(labels) if is_error(label)]:
-        raise _not_computed(table, index, np.flatnonzero(np.isin(labels, errors))[0])
+        raise _not_computed(table, index, int(np.flatnonzero(np.isin(labels, errors))[0]))
     whole = all(re.fullmatch(r"0|-?[1-9]\d{0,8}", label) for label in np.unique(labels))
     return labels.astype(int) if whole else labels
 

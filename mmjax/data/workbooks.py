@@ -4,7 +4,7 @@ import re
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, CellError
 
@@ -14,9 +14,9 @@ from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
 # Rows of equal length, starting at cell A1. An empty cell is None.
-Cells: TypeAlias = list[list[Any]]
+type Cells = list[list[Any]]
 # Each formula's text, by its row and column from 0.
-Formulas: TypeAlias = dict[tuple[int, int], str]
+type Formulas = dict[tuple[int, int], str]
 
 SUFFIXES = (".xlsx", ".xls", ".ods")
 _XLSX_FORMULA = re.compile(rb"</(\w+:)?f>")

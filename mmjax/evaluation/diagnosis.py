@@ -1,7 +1,5 @@
 """How far forward marginals are from backward ones, from equally many samples of each."""
 
-from typing import TypeAlias
-
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 from threadpoolctl import threadpool_limits
@@ -14,7 +12,7 @@ from mmjax.sampling import bounds
 from mmjax.sampling.sampler import Sampler
 from mmjax.training.marginals import Paths
 
-Samples: TypeAlias = Float[np.ndarray, "paths *shape"]
+type Samples = Float[np.ndarray, "paths *shape"]
 
 _MOST_EMBEDDED = 200
 _LARGEST_LIPSCHITZ = 500

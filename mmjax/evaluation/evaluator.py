@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
@@ -19,7 +19,7 @@ from mmjax.sliced.conditions import fit_conditions
 from mmjax.sliced.means import fit_centre
 from mmjax.training.batching import DivergenceError
 
-Extract: TypeAlias = Callable[[np.ndarray], Float[ArrayLike, "batch *features"]]
+type Extract = Callable[[np.ndarray], Float[ArrayLike, "batch *features"]]
 
 # Of the examples that features are fitted to, and of the reference where features are costly.
 _MOST_EXAMPLES = 5_000

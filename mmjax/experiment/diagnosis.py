@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from mmjax.storage.tensors import Tensors, read_tensors, write_tensors
 from mmjax.training.batching import DivergenceError, equal_batch_size, map_batches
 from mmjax.training.marginals import Paths, solve_paths
 
-Findings: TypeAlias = tuple[Tensors, dict[str, Any]]
+type Findings = tuple[Tensors, dict[str, Any]]
 
 _SIDES = ("forward", "backward")
 # Of the data's spread. Past this, backward paths end on other things than the data.

@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from mmjax.storage.paths import cache_folder
 from mmjax.training.batching import equal_batch_size, map_batches
 from mmjax.training.feature_classifier import feature_classifier
 
-Rows: TypeAlias = Float[np.ndarray, "batch features"]
+type Rows = Float[np.ndarray, "batch features"]
 
 PIXELS = "pixels"
 # Each takes the path or name of its weights, which may be empty, and the training data.

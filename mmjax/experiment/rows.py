@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ from mmjax.solvers import get_solver, solver_names
 from mmjax.storage.samples import write_npz
 from mmjax.training.batching import DivergenceError, draw_examples, sample_batches
 
-Row: TypeAlias = dict[str, Any]
+type Row = dict[str, Any]
 
 
 def measure_rows(run: Context, flow: Trained, outcome: Outcome) -> dict[str, Any]:

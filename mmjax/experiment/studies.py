@@ -1,7 +1,7 @@
 """The paper's studies. Each is a few changes to a run's config, which share that run's stages."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -9,7 +9,7 @@ from mmjax.experiment.config.loading import complete, flatten
 from mmjax.sampling.presets import PRESETS
 
 # The changed settings of each point, by its label.
-Points: TypeAlias = dict[str, dict[str, Any]]
+type Points = dict[str, dict[str, Any]]
 
 # The paper's Tables 3, 5 and 7. Its sigmas are multiples of the one that it uses elsewhere.
 _SIGMA_FACTORS = (0.2, 0.6, 1, 2)

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from mmjax.sampling.sampler import Sampler
 from mmjax.storage.files import atomic_write
 from mmjax.storage.paths import as_path
 
-Folder: TypeAlias = str | Path
+type Folder = str | Path
 
 # By this entry an earlier export's files are known.
 _MARK = {"_class_name": "DiffusersScheduler"}

@@ -68,10 +68,12 @@ class DiffusersScheduler(SchedulerMixin, ConfigMixin):
         self.set_timesteps()
 
     @classmethod
-    def from_config(cls, config: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+    def from_config(
+        cls, config: Any = None, return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> Any:
         """Returns the scheduler of an exported config, or of another one's `config`."""
         # Under a public name, a stock scheduler's from_config would print the table in a warning.
-        kwargs["table"] = config.get("_table")
+        kwargs["table"] = (config or {}).get("_table")
         return super().from_config(config, return_unused_kwargs, **kwargs)
 
     def __repr__(self) -> str:

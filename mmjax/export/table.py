@@ -8,7 +8,7 @@ result of operation k - 1: a velocity, or a displacement.
 
 import base64
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from mmjax.moments import AnyArray
 VERSION = 1
 
 # Pairs of a term's number and its weight.
-Move: TypeAlias = Sequence[tuple[int, float]]
+type Move = Sequence[tuple[int, float]]
 
 
 class Call(NamedTuple):

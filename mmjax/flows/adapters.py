@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
 
 import equinox as eqx
 import jax
@@ -15,7 +14,7 @@ from mmjax.fields import NO_CLASS, Batch, Field, Scalar, Time
 from mmjax.flows.flow import Flow, as_flow
 
 # From the network's output and its input x = signal·data + noise·ε, to (data, ε).
-Prediction: TypeAlias = Callable[[Batch, Batch, Scalar, Scalar], tuple[Batch, Batch]]
+type Prediction = Callable[[Batch, Batch, Scalar, Scalar], tuple[Batch, Batch]]
 
 PREDICTIONS: dict[str, Prediction] = {
     "epsilon": lambda out, x, signal, noise: ((x - noise * out) / signal, out),

@@ -9,7 +9,7 @@ step because a callback from there can deadlock a CPU with few cores.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,9 @@ from scipy.optimize import linear_sum_assignment
 
 from mmjax.errors import UserError, look_up
 
-Points: TypeAlias = Float[np.ndarray, "batch *shape"]
-Partners: TypeAlias = Int[np.ndarray, " batch"]
-Coupling: TypeAlias = Callable[..., Partners]
+type Points = Float[np.ndarray, "batch *shape"]
+type Partners = Int[np.ndarray, " batch"]
+type Coupling = Callable[..., Partners]
 
 # Up to this batch size, matching directly is faster than first estimating dual potentials.
 _SMALL_BATCH = 100

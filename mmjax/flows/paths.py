@@ -1,7 +1,6 @@
 """Probability paths x_t = a·x0 + b·x1 + s·ε, and the flow-matching loss on them."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from mmjax.errors import UserError, look_up
 from mmjax.fields import Batch, BatchLike, Field, Scalar, as_state, bind, per_example
 
-Path: TypeAlias = Callable[[Array, float], tuple[ArrayLike, ArrayLike, ArrayLike]]
+type Path = Callable[[Array, float], tuple[ArrayLike, ArrayLike, ArrayLike]]
 
 PATHS: dict[str, Path] = {
     "linear": lambda t, sigma: (1 - t, t, sigma),

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import Float
 
-Rows: TypeAlias = Float[np.ndarray, "count features"]
+type Rows = Float[np.ndarray, "count features"]
 
 COMPONENTS = 64
 # The detail's variance over the components'. With more, slight blur would outweigh better shapes.

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mmjax.fields import Values
 from mmjax.metrics.components import Rows
 
 _EXAMPLES_PER_CLUSTER = 20
@@ -28,7 +27,7 @@ def cluster(rows: Rows, most: int) -> Float[np.ndarray, "clusters features"]:
     return found.cluster_centers_[np.bincount(found.labels_, minlength=count) >= _MIN_CLUSTER_SIZE]
 
 
-def nearest_centroid(
+def nearest_centroid[Values: (Array, np.ndarray)](
     rows: Values, centroids: Float[Array | np.ndarray, "clusters features"]
 ) -> Values:
     return (rows @ centroids.T - (centroids**2).sum(axis=1) / 2).argmax(axis=1)

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Float
 
-from mmjax.fields import Values
 from mmjax.moments import has_channels_first
 
-Data = Float[np.ndarray, "count *shape"]
+type Data = Float[np.ndarray, "count *shape"]
 
 # In units of the scale. Beyond it, values are compressed logarithmically.
 _KNEE = 5.0
@@ -27,13 +26,13 @@ class Scaling(NamedTuple):
     scale: Float[Array | np.ndarray, "*#shape"]
     knee: Float[Array | np.ndarray, "*#shape"]
 
-    def encode(self, x: Values) -> Values:
+    def encode[Values: (Array, np.ndarray)](self, x: Values) -> Values:
         z = (x - self.centre) / self.scale
         xp = z.__array_namespace__()
         inner = xp.clip(z, -self.knee, self.knee)
         return inner * (1 + xp.log(xp.maximum(xp.abs(z) / self.knee, 1)))
 
-    def decode(self, z: Values) -> Values:
+    def decode[Values: (Array, np.ndarray)](self, z: Values) -> Values:
         xp = z.__array_namespace__()
         inner = xp.clip(z, -self.knee, self.knee)
         return self.centre + self.scale * inner * xp.exp(xp.abs(z - inner) / self.knee)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import flax.linen as nn
 import jax
@@ -16,10 +15,10 @@ from mmjax.nets.convolution import Maps, convolve
 from mmjax.nets.precision import has_tensor_cores
 
 # One time for the whole batch, or one for each example.
-Times: TypeAlias = Float[Array, "*batch"]
+type Times = Float[Array, "*batch"]
 # A scalar time gives one row, which the whole batch shares.
-Embedding: TypeAlias = Float[Array, "#batch features"]
-Heads: TypeAlias = Float[Array, "batch pixels heads channels"]
+type Embedding = Float[Array, "#batch features"]
+type Heads = Float[Array, "batch pixels heads channels"]
 
 # The channels of a head that cuDNN's attention takes.
 _FUSED = range(8, 129, 8)

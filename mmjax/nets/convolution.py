@@ -6,7 +6,7 @@ needs 6 x 6 matrix products over the channels, where the direct form needs 9 x 1
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ from einops import rearrange
 from jax.lax import optimization_barrier
 from jaxtyping import Array, Float
 
-Maps: TypeAlias = Float[Array, "batch height width channels"]
-Kernel: TypeAlias = Float[Array, "rows columns inputs outputs"]
+type Maps = Float[Array, "batch height width channels"]
+type Kernel = Float[Array, "rows columns inputs outputs"]
 
 _BORDERS = {"VALID": 0, "SAME": 1, ((1, 1), (1, 1)): 1}
 _TILE, _SPAN = 4, 6

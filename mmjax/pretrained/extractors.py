@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.tree_util import Partial
@@ -18,7 +18,7 @@ from mmjax.storage.cache import download
 from mmjax.storage.files import file_digest
 from mmjax.storage.tensors import Tensors
 
-Images: TypeAlias = UInt8[np.ndarray, "batch height width channels"]
+type Images = UInt8[np.ndarray, "batch height width channels"]
 
 FID_URL = (
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +10,9 @@ from torch import Tensor
 from mmjax.export.table import pack, unpack
 
 # The pipeline's keywords, with `height`, `width` and `device` worked out.
-Options: TypeAlias = SimpleNamespace
+Options = SimpleNamespace
 # What a network is conditioned on, each with a row for each prompt or sample.
-Embeddings: TypeAlias = tuple[Tensor, ...]
+type Embeddings = tuple[Tensor, ...]
 
 
 class Family(NamedTuple):

@@ -4,8 +4,6 @@ Each bound holds on arrival at a time, before any correction at that time. So a 
 only in the later entries.
 """
 
-from typing import TypeAlias
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from mmjax.fields import Batch, Field, Time
 
-PerTime: TypeAlias = Float[np.ndarray, " times"]
-PerStep: TypeAlias = Float[ArrayLike, " steps"]
+type PerTime = Float[np.ndarray, " times"]
+type PerStep = Float[ArrayLike, " steps"]
 
 
 def growth_bound(distance: float, lipschitz: float, times: Float[ArrayLike, " times"]) -> PerTime:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import equinox as eqx
 import jax
@@ -13,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from mmjax.errors import UserError
 from mmjax.fields import Field
 
-PerTime: TypeAlias = Sequence[Float[ArrayLike, ""]] | Float[Array | np.ndarray, " times"]
+type PerTime = Sequence[Float[ArrayLike, ""]] | Float[Array | np.ndarray, " times"]
 
 
 @jax.tree_util.register_dataclass

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -21,7 +20,7 @@ from mmjax.storage.files import read_record
 from mmjax.storage.store import Store
 from mmjax.training.batching import DivergenceError, equal_batch_size, finite, map_batches
 
-States: TypeAlias = Float[np.ndarray, "count *shape"]
+type States = Float[np.ndarray, "count *shape"]
 
 
 class SharedNoise:

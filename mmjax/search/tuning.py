@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
@@ -12,9 +11,9 @@ from mmjax.sampling.spec import CorrectionSpec, SamplerSpec
 from mmjax.search.trials import Trials
 
 # The steps at which each corrector may be applied, by its name.
-Choices: TypeAlias = Mapping[str, Sequence[int]]
+type Choices = Mapping[str, Sequence[int]]
 # Samplers, each with the ending of its row's name.
-Found: TypeAlias = Iterator[tuple[str, SamplerSpec]]
+type Found = Iterator[tuple[str, SamplerSpec]]
 
 # Useful alphas differ by orders of magnitude between correctors, so tuning starts from the alpha
 # that moves samples by this fraction of their spread.

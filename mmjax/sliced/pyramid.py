@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float32
 
 # Height, width and channels. A row is one pixel with many channels.
-Grid: TypeAlias = tuple[int, int, int]
+type Grid = tuple[int, int, int]
 
 _DIRECTIONS_PER_STEP = 256
 # A longer stage is split into several stages, since a fit resumes only between stages.

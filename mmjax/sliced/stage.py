@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,10 +19,10 @@ from mmjax.sliced.pyramid import Stage, as_grid, upsampler
 from mmjax.sliced.transport import MapOptions, Maps, fit_maps
 
 # Points at a stage's resolution, with one row per coordinate, so that a window is a set of rows.
-Cells: TypeAlias = Float[Array, "cells points"]
-Lines: TypeAlias = Float[Array, "*windows per_window points"]
-Code: TypeAlias = Int[Array, " points"] | Float[Array, "points code"]
-FreeFraction: TypeAlias = Float[Array, " cells"] | None
+type Cells = Float[Array, "cells points"]
+type Lines = Float[Array, "*windows per_window points"]
+type Code = Int[Array, " points"] | Float[Array, "points code"]
+type FreeFraction = Float[Array, " cells"] | None
 
 # A coarse cell with a smaller unknown fraction stays fixed, or its free pixels would move too far.
 _MIN_FREE_FRACTION = 0.3

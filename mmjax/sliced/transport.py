@@ -1,7 +1,7 @@
 """1-D optimal transport: the source's CDF, followed by the target's quantile function."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from mmjax.devices import collect, split_over
 
-Projections: TypeAlias = Float[Array, "*lines points"]
-Knots: TypeAlias = Float[Array | np.ndarray, "*lines knots"]
+type Projections = Float[Array, "*lines points"]
+type Knots = Float[Array | np.ndarray, "*lines knots"]
 
 _SORTERS = ThreadPoolExecutor(thread_name_prefix="sort")
 _SORTED_AT_ONCE = 2**18

@@ -1,6 +1,6 @@
 """The loop over a solver's steps, behind forward, backward and corrected solves."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,9 +13,9 @@ from mmjax.fields import Batch, Field
 from mmjax.solvers import get_solver
 from mmjax.solvers.interface import Grid, Solver
 
-Trajectory: TypeAlias = Float[Array, "times batch *shape"]
+type Trajectory = Float[Array, "times batch *shape"]
 # A batch, and the solver's state.
-Position: TypeAlias = tuple[Batch, PyTree]
+type Position = tuple[Batch, PyTree]
 
 # Grids are padded to a multiple of this many steps, so that one compiled scan serves them all.
 _SCAN_LENGTH = 32

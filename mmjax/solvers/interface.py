@@ -1,13 +1,13 @@
 """What a solver is."""
 
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from mmjax.fields import Batch, Field
 
-Grid: TypeAlias = Float[Array | np.ndarray, " times"]
+type Grid = Float[Array | np.ndarray, " times"]
 
 
 class Solver(Protocol):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -17,7 +17,7 @@ from mmjax.storage.files import atomic_write, decode_record, encode_record
 from mmjax.storage.paths import local_file
 
 # Arrays by name, in dictionaries of any depth.
-Tensors: TypeAlias = dict[str, Any]
+type Tensors = dict[str, Any]
 
 
 def write_tensors(path: Path, tensors: Tensors, record: dict[str, Any]) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import TypeAlias
 
 import flax.linen as nn
 import jax
@@ -26,7 +25,7 @@ from mmjax.training.progress import progress_bar
 from mmjax.training.step import Metrics, State, Trainer
 
 # `batches(start, stop)` returns examples `start` to `stop` of an endless, deterministic stream.
-Batches: TypeAlias = Callable[[int, int], tuple[PyTree, ...]]
+type Batches = Callable[[int, int], tuple[PyTree, ...]]
 
 _LOG_EVERY = 50
 # Asking other processes whether to stop drains the devices' queue, so it is done only so often.
@@ -84,7 +83,7 @@ def train(
 
 def take_steps(
     trainer: Trainer, state: State, batches: Batches, done: int = 0
-) -> Generator[tuple[int, State, Metrics], None, None]:
+) -> Generator[tuple[int, State, Metrics]]:
     """Yields each step after step `done`, while other threads load the next batches."""
     size, last = trainer.train_config.batch_size, trainer.train_config.train_steps
 

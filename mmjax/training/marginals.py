@@ -4,7 +4,6 @@ import ctypes
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -19,9 +18,9 @@ from mmjax.training.batching import equal_batch_size, map_batches
 from mmjax.training.progress import progress_bar
 
 # Where paths begin, and their conditions if they have any.
-Ends: TypeAlias = tuple[BatchLike, PyTree | None]
-Paths: TypeAlias = Float[np.ndarray, "times paths *shape"]
-Indices: TypeAlias = Int[np.ndarray, " batch"]
+type Ends = tuple[BatchLike, PyTree | None]
+type Paths = Float[np.ndarray, "times paths *shape"]
+type Indices = Int[np.ndarray, " batch"]
 
 
 def solve_paths(

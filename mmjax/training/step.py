@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -18,10 +18,10 @@ from mmjax.training.batching import equal_batch_size
 
 # `loss(network, key, *batch)` returns named terms, whose sum is minimised. It gets one example at a
 # time, as a batch of size 1.
-Loss: TypeAlias = Callable[..., dict[str, Scalar]]
-Metrics: TypeAlias = dict[str, Scalar]
+type Loss = Callable[..., dict[str, Scalar]]
+type Metrics = dict[str, Scalar]
 # The gradient and the loss terms, summed over the microbatches so far.
-Sums: TypeAlias = tuple[PyTree, Metrics]
+type Sums = tuple[PyTree, Metrics]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -31,9 +31,9 @@ class _Panel(NamedTuple):
     png_base64: str
 
 
-_Group: TypeAlias = list[_Panel]
+type _Group = list[_Panel]
 # The file of each row's samples, by the row's name.
-_Paths: TypeAlias = dict[str, Path]
+type _Paths = dict[str, Path]
 
 
 def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
