@@ -202,7 +202,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
         "--dtype", choices=["float32", "float16", "bfloat16"], default="float32", help="the model's"
     )
     improve.add_argument("--count", type=int, help="the samples to fit to (default: by the model)")
-    improve.add_argument("--batch-size", type=int, default=16, help="default: %(default)s")
+    improve.add_argument("--batch-size", type=int, help="the most samples that are solved at once")
     improve.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     improve.add_argument("--workdir", help="a folder in which it resumes after a kill")
 

@@ -14,7 +14,8 @@ from mmjax.errors import UserError
 
 # An array of NumPy, JAX or PyTorch.
 type AnyArray = Any
-# "shift" and "gain", each [*shape], and for each spatial axis k of a batch the matrix "dct_k".
+# "shift" and "gain", each [*shape]. Axis k of a batch may have an orthonormal basis: "dct_k", or
+# principal components "pca_k".
 type Params = Mapping[str, AnyArray]
 
 _BANDS_PER_OCTAVE = 3
@@ -52,7 +53,7 @@ def fit(
     def band_mean(values: np.ndarray) -> np.ndarray:
         return (np.bincount(bands.ravel(), values.ravel()) / counts)[bands][None]
 
-    (mean, variance), (wanted_mean, wanted) = (_moments(dct, x) for x in (samples, target))
+    (mean, variance), (wanted_mean, wanted) = (mean_and_variance(dct, x) for x in (samples, target))
     variance, wanted = band_mean(variance), band_mean(wanted)
     varies = variance > _LEAST_VARIANCE * wanted
     gain = np.sqrt(np.divide(wanted, variance, out=np.ones_like(wanted), where=varies))
@@ -62,14 +63,14 @@ def fit(
     noise = wanted / len(target) + gain**2 * variance / len(samples)
     power = band_mean(shift**2)
     shift *= np.divide(power - noise, power, out=np.zeros_like(power), where=power > noise)
-    params = dct | {"gain": gain[0], "shift": _transform(dct, shift, inverse=True)[0]}
+    params = dct | {"gain": gain[0], "shift": transform(dct, shift, inverse=True)[0]}
     return {name: np.ascontiguousarray(array, np.float32) for name, array in params.items()}
 
 
 def displacement(params: Params, x: AnyArray) -> AnyArray:
     """Returns the move of each of `x`, [batch, *shape]. `params` holds arrays of x's library."""
-    scaled = (params["gain"] - 1) * _transform(params, x)
-    return params["shift"] + _transform(params, scaled, inverse=True)
+    scaled = (params["gain"] - 1) * transform(params, x)
+    return params["shift"] + transform(params, scaled, inverse=True)
 
 
 def corrector(params: Params, t: AnyArray, x: AnyArray, *cond: Any) -> AnyArray:
@@ -77,22 +78,23 @@ def corrector(params: Params, t: AnyArray, x: AnyArray, *cond: Any) -> AnyArray:
     return displacement(params, x)
 
 
-def _transform(params: Params, x: AnyArray, inverse: bool = False) -> AnyArray:
+def transform(params: Params, x: AnyArray, inverse: bool = False) -> AnyArray:
+    """Returns the coefficients of a batch in the bases of `params`, or the batch from those."""
     for axis in range(1, x.ndim):
-        if (matrix := params.get(f"dct_{axis}")) is not None:
+        if (matrix := params.get(f"dct_{axis}", params.get(f"pca_{axis}"))) is not None:
             x = (x.swapaxes(axis, -1) @ (matrix if inverse else matrix.T)).swapaxes(axis, -1)
     return x
 
 
-def _moments(dct: Params, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def mean_and_variance(basis: Params, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the mean and variance of each coefficient, from a few examples at a time."""
     mean, squares = x.mean(axis=0, dtype=float, keepdims=True), np.zeros(x.shape[1:])
     rows = max(1, _VALUES_AT_ONCE // mean.size)
     for start in range(0, len(x), rows):
-        squares += np.square(_transform(dct, x[start : start + rows] - mean)).sum(axis=0)
+        squares += np.square(transform(basis, x[start : start + rows] - mean)).sum(axis=0)
     if not np.isfinite(squares).all():
         raise UserError("Matching moments needs finite values, but a batch has NaN or infinity.")
-    return _transform(dct, mean), squares / (len(x) - 1)
+    return transform(basis, mean), squares / (len(x) - 1)
 
 
 def has_channels_first(shape: tuple[int, ...]) -> bool:

@@ -3,12 +3,15 @@
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import Partial
+from jaxtyping import PyTree
 
 from mmjax import moments
 from mmjax.correctors.interface import CorrectorMethod, FitContext
-from mmjax.fields import Field, Params
+from mmjax.fields import Batch, Field, Params, Time, per_example
 from mmjax.flows.flow import Flow
+from mmjax.sliced.conditions import Conditions
 
 
 class MomentsCorrector(CorrectorMethod):
@@ -21,8 +24,16 @@ class MomentsCorrector(CorrectorMethod):
         return moments.fit(context.forward(0)[0], context.backward(0)[0])
 
     def build(self, params: Params, flow: Flow) -> Field:
-        return Partial(moments.corrector, jax.device_put(params))
+        corrector = _with_class_shifts if "class_shifts" in params else moments.corrector
+        return Partial(corrector, jax.device_put(params))
 
     def cost(self, context: FitContext) -> float:
         few = context.data[0][:2]
         return context.cost_of(self.build(moments.fit(few, few), context.flow))
+
+
+def _with_class_shifts(params: Params, t: Time, x: Batch, cond: PyTree) -> Batch:
+    """A Gaussian start, which also moves each sample by its class's mean, if that is known."""
+    given = Conditions(params["labels"], jnp.zeros((0, 0))).encode(cond, len(x))
+    shifts = params["class_shifts"][given.classes] * per_example(jnp.asarray(given.known), x)
+    return moments.displacement(params, x) + shifts

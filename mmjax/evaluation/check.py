@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mmjax.data.splits import first_occurrences
-from mmjax.evaluation.evaluator import Described, Evaluator, Scores, allowed_detail, fd_of
+from mmjax.evaluation.evaluator import Described, Evaluator, Scores, allowed_detail, fd_of, kid_of
 from mmjax.evaluation.examples import Examples
 from mmjax.metrics.components import Rows
 from mmjax.metrics.regions import fit_regions
@@ -42,6 +42,7 @@ class Measured(NamedTuple):
     fd_folds: Folds
     detail_folds: Folds
     c2st_folds: Folds
+    kid_folds: Folds
     objective_folds: Folds
     marginals: Float[np.ndarray, " coordinates"]
     region_counts: Int[np.ndarray, " regions"]
@@ -64,7 +65,7 @@ class Gain(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """The gain in FD or in the objective, and why the candidate fails, or "" if it passes."""
+    """The gain in FD, KID or the objective, and why the candidate fails, or "" if it passes."""
 
     gain: Gain
     objection: str
@@ -100,7 +101,8 @@ class Check:
         return evaluator.scores(self._training, evaluator.validation)._replace(objective=objective)
 
     def measure(self, samples: Examples) -> Measured:
-        described, count = self._evaluator.describe(samples), len(samples.x)
+        evaluator, count = self._evaluator, len(samples.x)
+        described = evaluator.describe(samples)
         columns, folds = self._columns(described), np.arange(count) % _FOLDS
         half = count // 2
         is_real = fit_discriminator(self._real_columns[0], columns[:half])
@@ -111,21 +113,24 @@ class Check:
             fd = fd_of(described.features[ours], self._held.features[held])
             detail = fd_of(described.detail[ours], self._held.detail[held])
             c2st = (right[0][ours[half:]].mean() + right[1][held].mean()) / 2
-            left_out.append((fd, detail, c2st))
+            pretrained = described.pretrained[ours], self._held.pretrained[held]
+            left_out.append((fd, detail, c2st, kid_of(*pretrained) if evaluator.network else 0))
         marginals = np.abs(quantiles(described.coordinates) - self._quantiles).mean(axis=0)
         counts, expected = self._regions(columns), count * self._fractions
         coverage = (counts / np.maximum(expected, 1))[expected >= _FEWEST_EXPECTED]
-        scores = self._evaluator.scores(described, self._evaluator.validation)._replace(
+        scores = evaluator.scores(described, evaluator.validation)._replace(
             c2st=float(right[0].mean() + right[1].mean()) / 2,
             marginal=float(marginals.max()),
             coverage=float(coverage.min(initial=1)),
         )
-        fds, details, c2sts = np.transpose(left_out)
+        fds, details, c2sts, kids = np.transpose(left_out)
         objectives = []
-        if objective := self._evaluator.objective:
+        if objective := evaluator.objective:
             scores = scores._replace(objective=objective(samples))
             objectives = [objective(samples.take(folds != fold)) for fold in range(_FOLDS)]
-        return Measured(scores, fds, details, c2sts, np.array(objectives), marginals, counts, count)
+        return Measured(
+            scores, fds, details, c2sts, kids, np.array(objectives), marginals, counts, count
+        )
 
     def compare(self, candidate: Measured, baseline: Measured) -> Comparison:
         ours, theirs = candidate.scores, baseline.scores
@@ -135,6 +140,8 @@ class Check:
         chance_error = np.sqrt(1 / self._distinct_held + 2 / baseline.samples) / 4
         detected = (theirs.c2st or 0) > 0.5 + _DETECTED * chance_error
         gains = [fd, c2st] if detected else [fd]
+        if ours.kid is not None and theirs.kid is not None:
+            gains = [Gain.of(theirs.kid - ours.kid, baseline.kid_folds - candidate.kid_folds)]
         if ours.objective is not None and theirs.objective is not None:
             folds = baseline.objective_folds - candidate.objective_folds
             # Not corrected for bias, which would mislead for an objective that isn't smooth.
@@ -183,6 +190,7 @@ class Check:
         return bool(
             scores.c2st <= 0.5 + Gain.of(scores.c2st, measured.c2st_folds).error
             and scores.fd <= real.fd
+            and (scores.kid or 0) <= (real.kid or 0)
             and scores.recall >= real.recall - _SIGNIFICANT * recall_error
         )
 

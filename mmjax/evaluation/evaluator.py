@@ -1,7 +1,7 @@
 """Scoring samples against real examples, together with their conditions."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +10,11 @@ from jaxtyping import ArrayLike, Float
 from mmjax.data.splits import first_occurrences
 from mmjax.errors import UserError
 from mmjax.evaluation.examples import FEWEST, Examples
-from mmjax.fields import TO_CHANNELS_LAST
+from mmjax.evaluation.natural_images import Network
 from mmjax.metrics.components import COMPONENTS, Rows, fit_features
 from mmjax.metrics.distances import Gaussian, fit_gaussian, frechet_distance, kernel_distance
 from mmjax.metrics.neighbours import precision_and_recall
-from mmjax.metrics.scaling import fit_scaling, is_channels_first, is_spatial
+from mmjax.metrics.scaling import channels_last, fit_scaling, is_spatial
 from mmjax.sliced.conditions import fit_conditions
 from mmjax.sliced.means import fit_centre
 from mmjax.training.batching import DivergenceError
@@ -31,7 +31,9 @@ _AS_IF_REAL = 2
 
 
 class Scores(NamedTuple):
-    """How near a set of samples is to real examples. Only the check measures the last four.
+    """How near a set of samples is to real examples.
+
+    Only the check measures `c2st`, `marginal`, `coverage` and `objective`.
 
     Attributes:
         fd: The Fréchet distance in the features.
@@ -42,6 +44,7 @@ class Scores(NamedTuple):
         marginal: The largest W1 distance of one coordinate, in units of its spread.
         coverage: The lowest ratio of a region's samples to its real examples, up to 1.
         objective: The value of the user's objective, if one was given.
+        kid: For natural images, the kernel distance (KID) in a pretrained network's features.
 
     Example:
         >>> findings = mmjax.improve(velocity, data, key=key, budget=8).findings  # doctest: +SKIP
@@ -56,6 +59,7 @@ class Scores(NamedTuple):
     marginal: float | None = None
     coverage: float | None = None
     objective: float | None = None
+    kid: float | None = None
 
 
 def allowed_detail(baseline: Scores, real: Scores) -> float:
@@ -72,6 +76,7 @@ class Described(NamedTuple):
         detail: The part of those that describes fine detail.
         coordinates: Standardised, followed by their distances from the conditional mean.
         code: Of the conditions.
+        pretrained: A pretrained network's standardised features, if it is used.
     """
 
     features: Rows
@@ -79,6 +84,7 @@ class Described(NamedTuple):
     detail: Rows
     coordinates: Rows
     code: Rows
+    pretrained: Rows
 
 
 class Reference(NamedTuple):
@@ -90,7 +96,8 @@ class Evaluator:
     """A search scores against the `training` examples, which leaves `validation` for the check.
 
     The FD is taken in `features`, or else in the principal components and fine detail of the
-    standardised examples. A user's `objective` takes the FD's place as the loss.
+    standardised examples. With a pretrained `network`, the loss is the KID in its features. A
+    user's `objective` takes the place of either.
     """
 
     def __init__(
@@ -100,12 +107,16 @@ class Evaluator:
         features: Extract | None,
         batch_size: int,
         objective: Callable[..., float] | None = None,
+        network: Network | None = None,
     ) -> None:
         self.objective = objective and partial(_checked_objective, objective)
         self._features, self._batch_size = features, batch_size
-        most = _MOST_EXAMPLES if features else max(_MOST_EXAMPLES, _MOST_NUMBERS // data.x[0].size)
+        most = max(_MOST_EXAMPLES, 0 if features or network else _MOST_NUMBERS // data.x[0].size)
         self.data, self.held_out = data.at_most(most), validation
-        self.spatial = is_spatial(x := _channels_last(self.data.x))
+        self.network, pretrained = (
+            _standardised_network(network, self.data.x) if network else (None, None)
+        )
+        self.spatial = is_spatial(x := channels_last(self.data.x))
         self._scaling = fit_scaling(x, self.spatial)
         self._conditions, self._centre = fit_conditions(data.cond), None
         if data.cond is not None and not self.spatial:
@@ -117,10 +128,10 @@ class Evaluator:
         some = self.data.take(slice(_MOST_EXAMPLES))
         self._default = fit_features(self._clipped(self._standardised(some)[-1]))
         # The conditions weigh as much as all the features together.
-        features_of_data, default, *_, code = parts = self._parts(self.data)
+        parts = self._parts(self.data, pretrained)
         self._weights = [
-            _spread(rows) / max(_spread(code), _LEAST_CODE_SPREAD)
-            for rows in (features_of_data, default)
+            _spread(rows) / max(_spread(parts.code), _LEAST_CODE_SPREAD)
+            for rows in (parts.features, parts.default)
         ]
         self.training, self.validation = (
             Reference(described, fit_gaussian([described.features]))
@@ -133,10 +144,22 @@ class Evaluator:
         return self._joined(self._parts(examples))
 
     def standardise(self, x: np.ndarray) -> np.ndarray:
-        return self._scaling.encode(_channels_last(x))
+        return self._scaling.encode(channels_last(x))
 
     def loss(self, samples: Examples) -> float:
-        return self.objective(samples) if self.objective else self.distance("fd", samples)
+        if self.objective:
+            return self.objective(samples)
+        if self.network:
+            return kid_of(self._pretrained(samples.x), self.training.described.pretrained)
+        return self.distance("fd", samples)
+
+    def residuals(self, samples: Examples) -> Rows:
+        """Returns φ(sample) - E φ(example), for the features φ whose mean a solver fit matches."""
+        if self.network:
+            return self._pretrained(samples.x)
+        centred = self.describe(samples).features - self.training.gaussian.mean
+        # The absolute deviations let a mean see each feature's spread too.
+        return np.hstack([centred, np.abs(centred) - self._mean_deviation])
 
     def distance(self, metric: str, samples: Examples) -> float:
         """Returns the "fd" or the "kid" of `samples` to the training examples."""
@@ -157,9 +180,11 @@ class Evaluator:
         """Precision and recall depend on the sets' size, so all have that of the smallest."""
         real, ours = reference.described, _distinct(samples.features)[: self._size]
         fractions = precision_and_recall(ours, _distinct(real.features)[: len(ours)])
-        return Scores(self.fd(samples, reference), *fractions, fd_of(samples.detail, real.detail))
+        scores = Scores(self.fd(samples, reference), *fractions, fd_of(samples.detail, real.detail))
+        kid = kid_of(samples.pretrained, real.pretrained) if self.network else None
+        return scores._replace(kid=kid)
 
-    def _parts(self, examples: Examples) -> Described:
+    def _parts(self, examples: Examples, pretrained: Rows | None = None) -> Described:
         count, standardised = len(examples.x), self._standardised(examples)
         default = self._default(self._clipped(standardised[-1]))
         return Described(
@@ -168,7 +193,16 @@ class Evaluator:
             default[:, COMPONENTS:],
             np.hstack([each.reshape(count, -1) for each in standardised]),
             np.asarray(self._conditions.code(self._conditions.encode(examples.cond, count))),
+            self._pretrained(examples.x) if pretrained is None else pretrained,
         )
+
+    def _pretrained(self, x: np.ndarray) -> Rows:
+        return self.network(x) if self.network else np.zeros((len(x), 0), np.float32)
+
+    @cached_property
+    def _mean_deviation(self) -> Float[np.ndarray, " features"]:
+        described, gaussian = self.training
+        return np.abs(described.features - gaussian.mean).mean(axis=0)
 
     def _joined(self, parts: Described) -> Described:
         features, default = (
@@ -207,10 +241,6 @@ class Evaluator:
         return rows
 
 
-def _channels_last(x: np.ndarray) -> np.ndarray:
-    return x.transpose(TO_CHANNELS_LAST) if is_channels_first(x.shape[1:]) else x
-
-
 def _checked_objective(objective: Callable[..., float], samples: Examples) -> float:
     cond = () if samples.cond is None else (samples.cond,)
     value = np.asarray(objective(samples.x.copy(), *cond))
@@ -219,6 +249,26 @@ def _checked_objective(objective: Callable[..., float], samples: Examples) -> fl
     if not np.isfinite(value):
         raise DivergenceError("objective= gave NaN or an infinite value.")
     return float(value.item())
+
+
+def _standardised_network(
+    network: Network, data: np.ndarray
+) -> tuple[Callable[[np.ndarray], Rows], Rows]:
+    """Centres the features on `data`, and gives each layer's a mean variance of 1.
+
+    Also returns those of `data`, which take long to compute.
+    """
+    layers = network(data)
+    centre, scale = layers.mean(axis=0), np.sqrt(layers.var(axis=0).mean(axis=1, keepdims=True))
+
+    def rows(layers: np.ndarray) -> Rows:
+        return ((layers - centre) / scale).reshape(len(layers), -1)
+
+    return lambda x: rows(network(x)), rows(layers)
+
+
+def kid_of(first: Rows, second: Rows) -> float:
+    return kernel_distance(first, second)[0]
 
 
 def fd_of(first: Rows, second: Rows) -> float:

@@ -32,7 +32,7 @@ def improve_pipeline(
     budget: float,
     data: str | None,
     count: int | None,
-    batch_size: int,
+    batch_size: int | None,
     seed: int,
     workdir: str | None,
     **options: Any,
@@ -42,7 +42,7 @@ def improve_pipeline(
     with explaining(f"Cannot load the pipeline {model}"):
         flow = read_pipeline(model, **options)
     assert flow.shape
-    images, count = None, default_count(flow, flow.shape) if count is None else count
+    images = None
     if data is not None:
         if flow.has_several_conditions:
             raise UserError(
@@ -57,7 +57,8 @@ def improve_pipeline(
             examples = Subset.whole(source.train)
             if examples.example_shape not in (shape, (*sides, 1)):
                 raise UserError(f"its examples have shape {examples.example_shape}.")
-        images = Units.fit(examples, standardise=False).encode(examples.at_most(2 * count)[:])
+        most = 2 * (count or default_count(flow, flow.shape))
+        images = Units.fit(examples, standardise=False).encode(examples.at_most(most)[:])
         images = np.broadcast_to(np.moveaxis(images, -1, 1), (len(images), channels, *sides))
     settings: dict[str, Any] = {"count": count, "batch_size": batch_size, "workdir": workdir}
     sampler = improve(flow, images, key=jax.random.key(seed), budget=budget, **settings)

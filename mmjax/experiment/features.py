@@ -4,21 +4,19 @@ import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
-from jax.tree_util import Partial
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
-from mmjax.devices import on_own_devices
 from mmjax.errors import UserError, explaining, look_up
 from mmjax.metrics.distances import MAX_KEPT
 from mmjax.pretrained.extractors import FID_SHA256, Extractor, dinov2, inception
 from mmjax.storage.paths import cache_folder
-from mmjax.training.batching import equal_batch_size, map_batches
+from mmjax.training.batching import batched_extractor
 from mmjax.training.feature_classifier import feature_classifier
 
 type Rows = Float[np.ndarray, "batch features"]
@@ -33,7 +31,6 @@ NETWORKS: dict[str, Callable[[str, Subset], Extractor]] = {
 FEATURES = (PIXELS, *NETWORKS)
 _FID_COUNT = 50_000
 _MOST_PIXELS = 2**29
-_IMAGES_A_DEVICE = {"cpu": 4}
 
 
 @dataclass(frozen=True)
@@ -79,21 +76,5 @@ def load_features(name: str, weights: str, train: Subset, units: Units) -> Featu
         cache_folder().mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=cache_folder()).close()
         extractor = NETWORKS[name](weights, train)
-    network = Partial(_apply, on_own_devices(extractor.network))
-    limit = _IMAGES_A_DEVICE.get(jax.default_backend(), 64) * jax.device_count()
-
-    def extract(batches: Iterable[Examples]) -> Iterator[Rows]:
-        for batch in batches:
-            size = equal_batch_size(len(batch), limit)
-            # Prepared in parts, because a resized image may be 800 times as large.
-            parts = (extractor.prepare(batch[n : n + size]) for n in range(0, len(batch), size))
-            yield np.concatenate([next(map_batches(network, p, batch_size=size)) for p in parts])
-
+    extract = partial(map, batched_extractor(extractor))
     return Features({"features": name} | extractor.protocol, extract)
-
-
-@jax.jit
-def _apply(network: Partial, images: Array) -> Float[Array, "batch features"]:
-    # Accelerators would otherwise round enough to move the figures.
-    with jax.default_matmul_precision("highest"):
-        return network(images)

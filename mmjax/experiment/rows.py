@@ -85,6 +85,7 @@ class _Rows:
         stage = self.run.store.stage("samples", inputs | self.starts.inputs)
         measures, samples = stored_row(stage, partial(self._draw, name, spec))
         corrector = spec.corrections[0].corrector if spec.corrections else None
+        corrector = IMPROVED if spec.weights else corrector
         described = {"name": name, "flow": self.flow.kind, **spec.record(), "corrector": corrector}
         return described | measures | self.metrics.of_row(samples, self._asked_labels())
 

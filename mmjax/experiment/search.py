@@ -87,7 +87,7 @@ def _improve(run: Context, flow: Trained, outcome: Outcome) -> None:
             key=jax.random.key(run.seed("improve")),
             cond=cond,
             source=starts,
-            features=_features(run),
+            features=_features(run) or "pixels",
             validation=held if run.classes else held.x,
             workdir=folder,
             batch_size=run.config.batch_size,

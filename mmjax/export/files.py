@@ -48,7 +48,7 @@ def check_folder(folder: Folder) -> list[Path]:
 def plain_schedules(sampler: Sampler) -> dict[str, Any]:
     """Returns the lists for each solver: the best that a search found, or else the sampler's."""
     own = sampler.solver if isinstance(sampler.solver, str) else type(sampler.solver).__name__
-    grids = {own: sampler.grid, **sampler.plain_times}
+    grids = sampler.plain_times or {own: sampler.grid}
     return {name: _lists(sampler.flow, np.asarray(grid, float)) for name, grid in grids.items()}
 
 

@@ -70,6 +70,11 @@ def is_channels_first(shape: tuple[int, ...]) -> bool:
     return has_channels_first(shape) and shape[0] <= _MAX_CHANNELS and shape[0] < shape[2]
 
 
+def channels_last(x: np.ndarray) -> np.ndarray:
+    """Returns a batch with any images' channels as its last axis."""
+    return np.moveaxis(x, 1, -1) if is_channels_first(x.shape[1:]) else x
+
+
 def is_spatial(data: Data) -> bool:
     """Whether examples are like images or signals: neighbours along their first axis correlate.
 

@@ -13,7 +13,12 @@ Tokens = Float[Array, "batch tokens width"]
 
 
 class DINOv2(nn.Module):
-    """Maps RGB images, whose sides are multiples of `patch`, to the class token's features."""
+    """Maps RGB images, whose sides are multiples of `patch`, to the class token's features.
+
+    Attributes:
+        pooled_blocks: After these numbers of blocks, the mean of the normalised patch tokens is
+            appended to the features. It describes texture, where the class token describes objects.
+    """
 
     width: int
     depth: int
@@ -21,9 +26,10 @@ class DINOv2(nn.Module):
     hidden: int
     patch: int
     norm_epsilon: float
+    pooled_blocks: tuple[int, ...] = ()
 
     @nn.compact
-    def __call__(self, images: UInt8[Array, "batch side side 3"]) -> Float[Array, "batch width"]:
+    def __call__(self, images: UInt8[Array, "batch side side 3"]) -> Float[Array, "batch size"]:
         x = (images / 255 - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_STD)
         name = "embeddings.patch_embeddings.projection"
         h = nn.Conv(self.width, (self.patch, self.patch), self.patch, "VALID", name=name)(x)
@@ -31,10 +37,13 @@ class DINOv2(nn.Module):
         first = self._learned("embeddings.cls_token", 1, 1)
         h = jnp.concatenate([first.repeat(len(h), axis=0), h], axis=1)
         h += self._learned("embeddings.position_embeddings", 1, h.shape[1])
+        pooled = []
         for index in range(self.depth):
+            if index in self.pooled_blocks:
+                pooled.append(nn.standardize(h[:, 1:]).mean(axis=1))
             # Only the class token is read from the last block.
             h = self._block(h, f"encoder.layer.{index}", 1 if index == self.depth - 1 else None)
-        return self._normalise(h[:, 0], "layernorm")
+        return jnp.hstack([self._normalise(h[:, 0], "layernorm"), *pooled])
 
     @nn.nowrap
     def _block(self, h: Tokens, name: str, outputs: int | None) -> Tokens:

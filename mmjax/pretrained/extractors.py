@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,6 @@ FID_URL = (
     "weights-inception-2015-12-05-6726825d.pth"
 )
 FID_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
-_DINOV2_SIDE = 224
 
 
 class Extractor(NamedTuple):
@@ -45,8 +45,11 @@ def inception(path: str = "") -> Extractor:
     return Extractor(Partial(Inception().apply, weights), _rgb, protocol)
 
 
-def dinov2(name: str = "") -> Extractor:
-    """Reads a DINOv2 model from a folder or the hub. The default is facebook/dinov2-small."""
+def dinov2(name: str = "", side: int = 224, pooled_blocks: tuple[int, ...] = ()) -> Extractor:
+    """Reads a DINOv2 model from a folder or the hub. The default is facebook/dinov2-small.
+
+    Images are resized to `side`.
+    """
     folder = model_folder(name or "facebook/dinov2-small", "config.json", "model.safetensors")
     options = read_options(find_file(folder, "config.json"))
     require_options({"model_type": None} | options, {"model_type": "dinov2"})
@@ -58,23 +61,24 @@ def dinov2(name: str = "") -> Extractor:
         hidden=int(options["hidden_size"] * options["mlp_ratio"]),
         patch=options["patch_size"],
         norm_epsilon=options["layer_norm_eps"],
+        pooled_blocks=pooled_blocks,
     )
     file = find_file(folder, "model.safetensors")
     tensors = read_checkpoint(file)
     tensors.pop("embeddings.mask_token", None)
-    positions, side = "embeddings.position_embeddings", _DINOV2_SIDE // net.patch
-    tensors[positions] = _resample_positions(tensor_named(tensors, positions), side)
-    weights = fill(net, (_bicubic(np.zeros((1, 1, 1, 3), np.uint8)),), tensors, str)
-    protocol = {"weights": file_digest(file), "resize": "Pillow bicubic to 224"}
-    return Extractor(Partial(net.apply, weights), _bicubic, protocol)
+    positions, resize = "embeddings.position_embeddings", partial(_bicubic, side=side)
+    tensors[positions] = _resample_positions(tensor_named(tensors, positions), side // net.patch)
+    weights = fill(net, (resize(np.zeros((1, 1, 1, 3), np.uint8)),), tensors, str)
+    protocol = {"weights": file_digest(file), "resize": f"Pillow bicubic to {side}"}
+    return Extractor(Partial(net.apply, weights), resize, protocol)
 
 
 def _rgb(images: Images) -> Images:
     return np.broadcast_to(images, (*images.shape[:3], 3))
 
 
-def _bicubic(images: Images) -> Images:
-    size, method = (_DINOV2_SIDE, _DINOV2_SIDE), Image.Resampling.BICUBIC
+def _bicubic(images: Images, side: int) -> Images:
+    size, method = (side, side), Image.Resampling.BICUBIC
     return np.array([Image.fromarray(image).resize(size, method) for image in _rgb(images)])
 
 

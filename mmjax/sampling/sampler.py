@@ -205,7 +205,7 @@ class Sampler:
         return advance(velocity, position, self.grid, solver, reached, last)[0]
 
     def correct_at(
-        self, x: Batch, keys: Key[Array, " batch"], step: int, cond: PyTree | None = None
+        self, x: Batch, keys: Key[Array, " batch"] | None, step: int, cond: PyTree | None = None
     ) -> Batch:
         for repeat, correction in enumerate(each for each in self._applied if each.step == step):
             x = self._correct(x, x, correction, repeat, keys, cond)

@@ -10,6 +10,7 @@ from mmjax.sampling.sampler import Sampler
 from mmjax.sampling.schedule import Correction
 from mmjax.sampling.source import SourceDistribution
 from mmjax.solvers import get_solver, has_history
+from mmjax.solvers.adams_bashforth import FittedAdamsBashforth
 from mmjax.solvers.integrate import time_grid
 from mmjax.solvers.interface import Grid
 
@@ -24,13 +25,17 @@ class CorrectionSpec(NamedTuple):
 
 
 class SamplerSpec(NamedTuple):
-    """A `Sampler` without its flow, and with names in place of its solver and correctors."""
+    """A `Sampler` without its flow, and with names in place of its solver and correctors.
+
+    With `weights`, the solver is `ab2` with those changes, as in `FittedAdamsBashforth`.
+    """
 
     solver: str
     times: tuple[float, ...]
     corrections: tuple[CorrectionSpec, ...] = ()
     parallel: bool = False
     restart: bool = False
+    weights: tuple[tuple[float, ...], ...] = ()
 
     @classmethod
     def of(cls, solver: str, grid: int | Sequence[float] | Grid) -> "SamplerSpec":
@@ -43,6 +48,7 @@ class SamplerSpec(NamedTuple):
         spec = cls.of(record["solver"], record.get("times", record["steps"]))._replace(
             corrections=tuple(CorrectionSpec(**each) for each in record["corrections"]),
             parallel=record.get("parallel", False),
+            weights=tuple(map(tuple, record.get("weights", ()))),
         )
         return spec._replace(restart=spec._interrupts_history and not record.get("keeps_history"))
 
@@ -52,6 +58,7 @@ class SamplerSpec(NamedTuple):
             "parallel": self.parallel,
             "times": not self._is_uniform and list(self.times),
             "keeps_history": self._interrupts_history and not self.restart,
+            "weights": list(map(list, self.weights)),
         }
         corrections = [each._asdict() for each in self.corrections]
         record = {"solver": self.solver, "steps": self.steps, "corrections": corrections}
@@ -69,9 +76,8 @@ class SamplerSpec(NamedTuple):
             for name, step, alpha, beta in self.corrections
         )
         grid = np.array(self.times)
-        return Sampler(
-            flow, shape, grid, self.solver, corrections, self.parallel, source, self.restart
-        )
+        solver = FittedAdamsBashforth(np.array(self.weights)) if self.weights else self.solver
+        return Sampler(flow, shape, grid, solver, corrections, self.parallel, source, self.restart)
 
     def with_corrections(self, *corrections: CorrectionSpec) -> "SamplerSpec":
         """Returns this sampler with `corrections` in place of its own."""

@@ -21,6 +21,10 @@ from mmjax.training.progress import progress_bar
 # Its samples are taken as exact. It never evaluates the velocity at t = 1.
 _TEACHER = SamplerSpec.of("midpoint", 32)
 _TEACHER_PATHS = 32
+# For a costly flow: the teacher's paths, and the solvers that get fitted time steps.
+_FEW_PATHS, _FEW_SOLVERS = 4, 2
+# diffusers' schedulers take custom times for these, so a pipeline's export lists theirs.
+_WITH_CUSTOM_TIMES = ("euler", "dpmpp_2m")
 
 
 def most_steps(solver: str, budget: float, nfe: int) -> int:
@@ -37,17 +41,21 @@ class Baselines:
         self._pipeline, count = problem.flow.pipeline, problem.counts.screening
         noise = SharedNoise(problem, {}, "plain", count)
         self._score = Trials(noise, evaluator.loss, Store(store.folder / "baselines")).score
-        self._paths = SharedNoise(problem, {}, "grid", min(_TEACHER_PATHS, count // 4))
+        self._costly = problem.is_costly
+        paths = _FEW_PATHS if self._costly else min(_TEACHER_PATHS, count // 4)
+        self._paths = SharedNoise(problem, {}, "grid", paths)
 
     def ranked(
         self, solvers: Sequence[str], budget: float, others: Sequence[SamplerSpec] = ()
     ) -> list[SamplerSpec]:
         """Returns each solver at the most steps within `budget`, and any `others`, best first."""
         counts = {name: n for name in solvers if (n := most_steps(name, budget, self._nfe))}
-        specs = list(others)
+        specs, uniform = list(others), [SamplerSpec.of(*each) for each in counts.items()]
         with progress_bar(f"plain samplers within {budget:.3g}", "solvers", len(counts)) as bar:
-            for solver, steps in counts.items():
-                specs.append(self._better_grid(solver, steps))
+            best = sorted(uniform, key=self._score)[:_FEW_SOLVERS] if self._costly else uniform
+            for spec in uniform:
+                fitted = spec in best or (self._pipeline and spec.solver in _WITH_CUSTOM_TIMES)
+                specs.append(self._better_grid(spec.solver, spec.steps) if fitted else spec)
                 bar.update()
         finite = (spec for spec in dict.fromkeys(specs) if self._score(spec) < math.inf)
         return sorted(finite, key=self._score)

@@ -1,4 +1,4 @@
-"""The default candidates: a cheaper solver, with correctors that are fitted and tuned for it."""
+"""The default candidates: a fitted solver, and a cheaper plain one with tuned correctors."""
 
 import logging
 import math
@@ -9,7 +9,6 @@ import numpy as np
 
 from mmjax.correctors.denoiser import Denoiser
 from mmjax.correctors.interface import Corrector, CorrectorMethod
-from mmjax.correctors.moments import MomentsCorrector
 from mmjax.correctors.sliced import SlicedCorrector
 from mmjax.evaluation.evaluator import Scores, allowed_detail
 from mmjax.evaluation.examples import Examples
@@ -19,6 +18,8 @@ from mmjax.sampling.spec import CorrectionSpec, SamplerSpec
 from mmjax.search.baselines import most_steps
 from mmjax.search.fitting import Fitter
 from mmjax.search.search import Search
+from mmjax.search.solver_fit import fitted_solver
+from mmjax.search.trials import Trials
 from mmjax.search.tuning import Tuner
 from mmjax.training.progress import progress_bar
 
@@ -41,8 +42,8 @@ _log = logging.getLogger(__name__)
 
 def default_methods(flow: Flow, spatial: bool, budget: float) -> list[CorrectorMethod]:
     if flow.pipeline:
-        # A scheduler can hold it, and it takes no step from a model whose error is the solver's.
-        return [MomentsCorrector()]
+        # Its error is mostly the solver's, so a corrector gains less than the step that it costs.
+        return []
     # The denoiser's noise levels suit images. A table gains more from another solver step.
     denoises = spatial and flow.nfe <= _FOR_ONE * budget
     return [SlicedCorrector(), *(Denoiser(sigma) for sigma in _DENOISER_SIGMAS if denoises)]
@@ -52,11 +53,31 @@ def propose(
     search: Search,
     fitter: Fitter,
     methods: Mapping[str, CorrectorMethod | Corrector],
+    fit_solver: bool,
     baseline: SamplerSpec,
     solvers: Sequence[str],
     budget: float,
 ) -> tuple[list[SamplerSpec], str]:
-    """Returns corrected samplers within `budget`, the best first, and why if there are none."""
+    """Returns candidates within `budget`, the best first, and why if there are none."""
+    found: list[SamplerSpec] = []
+    reason = "the solver's fit reached NaN or infinite values"
+    if methods:
+        found, reason = _corrected(search, fitter, methods, baseline, solvers, budget)
+    fitted = fitted_solver(search, budget, fitter.count) if fit_solver else []
+    if not (found and fitted):
+        return found or fitted, reason
+    score = _trials(search, baseline).score
+    return [*fitted, *found] if score(fitted[0]) < score(found[0]) else [*found, *fitted], reason
+
+
+def _corrected(
+    search: Search,
+    fitter: Fitter,
+    methods: Mapping[str, CorrectorMethod | Corrector],
+    baseline: SamplerSpec,
+    solvers: Sequence[str],
+    budget: float,
+) -> tuple[list[SamplerSpec], str]:
     given = {name: each for name, each in methods.items() if isinstance(each, Corrector)}
     unfitted = {name: each for name, each in methods.items() if not isinstance(each, Corrector)}
     costs = {
@@ -123,7 +144,7 @@ def _tune(
     others = {name: each.steps for name, each in correctors.items() if name not in transports}
     found, fallbacks = [], []
     with progress_bar("tuning", "trials") as bar:
-        trials = search.trials(objective or _guarded_fd(search, baseline), bar.update)
+        trials = _trials(search, baseline, bar.update)
         tuner = Tuner(
             trials,
             {name: each.method.alpha_range() for name, each in correctors.items()},
@@ -162,12 +183,21 @@ def _tune(
         return [*sorted(finite, key=trials.score), *fallbacks]
 
 
-def _guarded_fd(search: Search, baseline: SamplerSpec) -> Callable[[Examples], float]:
-    """Returns FD / the baseline's FD, plus penalties for lost precision, recall and fine detail."""
+def _trials(
+    search: Search, baseline: SamplerSpec, on_trial: Callable[[], object] = lambda: None
+) -> Trials:
+    return search.trials(search.evaluator.objective or _guarded_loss(search, baseline), on_trial)
+
+
+def _guarded_loss(search: Search, baseline: SamplerSpec) -> Callable[[Examples], float]:
+    """Returns the FD or KID over the baseline's, plus penalties for what else a sampler loses."""
     evaluator, validation = search.evaluator, search.problem.validation
 
     def scores(examples: Examples) -> Scores:
         return evaluator.scores(evaluator.describe(examples), evaluator.training)
+
+    def distance(scores: Scores) -> float:
+        return scores.fd if scores.kid is None else scores.kid
 
     plain, real = scores(search.trial_noise.samples(baseline)), scores(validation)
     wanted = np.array([real.precision, min(plain.recall, real.recall)])
@@ -179,7 +209,7 @@ def _guarded_fd(search: Search, baseline: SamplerSpec) -> Callable[[Examples], f
         found = scores(samples)
         lost = float(np.maximum(floors - [found.precision, found.recall], 0).sum())
         harm = max(found.detail / detail_limit - 1, 0) if detail_limit else 0.0
-        return found.fd / max(plain.fd, 1e-30) + _PENALTY * lost + harm
+        return distance(found) / max(abs(distance(plain)), 1e-30) + _PENALTY * lost + harm
 
     return loss
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
@@ -14,6 +14,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from mmjax.correctors.interface import Corrector, CorrectorMethod
 from mmjax.errors import UserError, look_up
 from mmjax.evaluation.evaluator import Evaluator, Extract
+from mmjax.evaluation.natural_images import pretrained_network
 from mmjax.fields import BatchLike, Field
 from mmjax.flows.flow import Flow, retraced
 from mmjax.randomness import seed_of
@@ -34,6 +35,7 @@ from mmjax.training.batching import apply_in_batches
 _COUNT, _LEAST_COUNT = 20_000, 512
 # In one set of samples: 1 GB of float32, and for a pipeline the FLOPs of one step.
 _MOST_NUMBERS, _PIPELINE_FLOPS = 2**28, 1e13
+_TEACHER_FLOPS = _PIPELINE_FLOPS / 2
 _BATCH, _PIPELINE_BATCH = 128, 16
 
 _log = logging.getLogger(__name__)
@@ -50,7 +52,8 @@ def improve(
     validation: BatchLike | tuple[BatchLike, PyTree] | None = None,
     solvers: Sequence[str] = ("fixed_step",),
     correctors: Sequence[str | CorrectorMethod | Corrector] | None = None,
-    features: Extract | None = None,
+    fit_solver: bool | None = None,
+    features: Extract | Literal["pixels"] | None = None,
     objective: Callable[..., float] | None = None,
     workdir: str | Path | None = None,
     count: int | None = None,
@@ -58,9 +61,9 @@ def improve(
 ) -> ImprovedSampler:
     """Finds the best sampler of a frozen flow that costs at most `budget` evaluations of it.
 
-    It first finds the best sampler with no correction, the baseline. It then fits correctors to
-    `data`, and tunes their schedule. A corrected sampler is returned only if it beats the baseline
-    on held-out examples and fresh noise, and is no worse in measures that tuning did not optimise.
+    It first finds the best sampler with no correction, the baseline. It then fits a solver and
+    correctors to `data`. Such a sampler is returned only if it beats the baseline on held-out
+    examples and fresh noise, and is no worse in measures that the fit did not optimise.
 
     Args:
         velocity: The flow, `velocity(t, x)`, from noise at t = 0 to data at t = 1.
@@ -77,10 +80,14 @@ def improve(
             By default, 15% of `data` is held out.
         solvers: Names in `SOLVERS` to choose from. "fixed_step" means all but the adaptive ones.
         correctors: What to try: names in `CORRECTORS`, methods with settings, or results of
-            `fit_corrector`. The default is "sliced", and for images also "denoiser". For a
-            diffusers pipeline it is "moments" alone. With an empty list, the baseline is returned.
+            `fit_corrector`. The default is "sliced", and for images also "denoiser". A diffusers
+            pipeline has none by default. With an empty list, the baseline is returned.
+        fit_solver: Whether to also try a solver whose start, times and weights are fitted. By
+            default it is tried for images and pipelines, unless `correctors` is given.
         features: Maps a NumPy batch of samples to [batch, features], in which samplers are compared
-            by the Fréchet distance (FD). By default, features of the data itself are used.
+            by the Fréchet distance (FD). By default, natural images are compared by the KID in
+            DINOv2, which is downloaded, and other data in features of its own. "pixels" asks for
+            the latter in any case.
         objective: Your own measure to minimise, in place of the FD. `objective(samples)`, or with
             conditions `objective(samples, cond)`, returns a number for a NumPy batch.
         workdir: A folder in which the search resumes after a kill.
@@ -100,12 +107,15 @@ def improve(
     """
     flow = retraced(velocity)
     solvers, seed = check_settings(flow.nfe, budget, solvers, correctors), seed_of(key)
+    if not (callable(features) or features in (None, "pixels")):
+        raise UserError(f'features must be a function, "pixels" or None, not {features!r:.80}.')
     if batch_size is None:
         batch_size = _PIPELINE_BATCH if flow.pipeline else _BATCH
     check_counts(_COUNT if count is None else count, batch_size)
     if data is None:
         shape = _state_shape(flow, source)
-        count = count or default_count(flow, shape)
+        # The teacher's samples take longer than all the rest.
+        count = count or default_count(flow, shape, _TEACHER_FLOPS)
         sizes = {"count": count, "batch_size": batch_size, "seed": seed}
         examples = teacher_samples(
             flow, shape, cond, source, budget=budget, workdir=workdir, **sizes
@@ -116,14 +126,16 @@ def improve(
     problem, fitting_source = make_problem(
         flow, examples, cond, source, validation, count, batch_size, seed
     )
-    features, objective = (on_decoded(flow, each, batch_size) for each in (features, objective))
-    evaluator = Evaluator(problem.data, problem.validation, features, batch_size, objective)
+    evaluator = _evaluator(problem, features, objective)
+    if fit_solver is None:
+        fit_solver = correctors is None and bool(evaluator.spatial or flow.pipeline)
     if correctors is None:
         correctors = default_methods(flow, evaluator.spatial, budget)
     methods = _by_name(correctors, flow)
     _warn_if_unsavable(problem.data.cond)
 
     inputs = {"budget": float(budget), "solvers": solvers, "count": int(count), "seed": seed}
+    inputs |= {"fit_solver": bool(fit_solver), "pretrained_features": bool(evaluator.network)}
     inputs |= _identify(workdir, problem, fitting_source, evaluator, solvers, methods)
     with locked_stage(workdir, "improve", inputs, VERSION) as store:
         search = Search(problem, evaluator, store)
@@ -131,21 +143,34 @@ def improve(
 
         baseline = search.baseline(solvers, budget)
         finalists: list[SamplerSpec] = []
-        if not methods:
+        if not (methods or fit_solver):
             reason = "no corrector was asked for"
         elif not objective and search.matches_data(baseline):
             reason = "it already scores as real data does"
         else:
-            finalists, reason = propose(search, fitter, methods, baseline, solvers, budget)
+            finalists, reason = propose(
+                search, fitter, methods, fit_solver, baseline, solvers, budget
+            )
         chosen, findings = search.choose(finalists, baseline, reason)
         plain_times = {s.solver: list(s.times) for s in search.baselines.ranked(solvers, budget)}
 
-    _log.log(logging.INFO if findings.helped or not methods else logging.WARNING, "%s", findings)
+    failed = not findings.helped and (methods or fit_solver)
+    _log.log(logging.WARNING if failed else logging.INFO, "%s", findings)
     if cond is None:
         # Samples then take the flow's own prompts or classes in turn, if it has any.
         fitting_source = SourceDistribution(fitting_source.points, shuffle=False)
     found = chosen, flow, problem.shape, fitting_source, search.correctors, findings
     return ImprovedSampler.of(*found, budget, plain_times)
+
+
+def _evaluator(
+    problem: Problem, features: Extract | str | None, objective: Callable[..., float] | None
+) -> Evaluator:
+    flow, batch_size = problem.flow, problem.batch_size
+    network = pretrained_network(flow, problem.data.x, batch_size) if features is None else None
+    own = features if callable(features) else None
+    extract, objective = (on_decoded(flow, each, batch_size) for each in (own, objective))
+    return Evaluator(problem.data, problem.validation, extract, batch_size, objective, network)
 
 
 def _state_shape(flow: Flow, source: BatchLike | None) -> tuple[int, ...]:
@@ -159,10 +184,10 @@ def _state_shape(flow: Flow, source: BatchLike | None) -> tuple[int, ...]:
     return np.shape(source)[1:]
 
 
-def default_count(flow: Flow, shape: tuple[int, ...]) -> int:
+def default_count(flow: Flow, shape: tuple[int, ...], flops: float = _PIPELINE_FLOPS) -> int:
     count = min(_COUNT, _MOST_NUMBERS // math.prod(shape))
     if flow.pipeline:
-        count = min(count, int(_PIPELINE_FLOPS / flops_per_nfe(flow, shape, None)))
+        count = min(count, int(flops / flops_per_nfe(flow, shape, None)))
     return max(count, _LEAST_COUNT)
 
 

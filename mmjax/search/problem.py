@@ -21,6 +21,7 @@ from mmjax.training.batching import apply_in_batches
 
 # More samples make every comparison more certain, and a flow of fewer FLOPs can afford them.
 _CHEAP_FLOPS, _MORE_IF_CHEAP = 10**7, 5
+_COSTLY_FLOPS = 10**9
 _NEARLY_BLACK = 0.1
 
 _log = logging.getLogger(__name__)
@@ -57,6 +58,11 @@ class Problem:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.data.x.shape[1:]
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether the flow is so large that a search must save its evaluations."""
+        return flops_per_nfe(self.flow, self.shape, self.source.conditions) >= _COSTLY_FLOPS
 
     def key(self, purpose: str) -> PRNGKeyArray:
         return jax.random.key(derive_seed(self.seed, purpose))

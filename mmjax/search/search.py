@@ -22,9 +22,10 @@ from mmjax.storage.store import Store
 from mmjax.training.batching import DivergenceError
 
 # Raise it when the search changes, so that a workdir's earlier search is not resumed.
-VERSION = 2
+VERSION = 3
 _BACK_OFF = (0.7, 0.5, 0.25)
 _SCORED = ("real", "plain", "corrected")
+_LOSSES = {"objective": "objective", "kid": "validation KID", "fd": "validation FD"}
 _SHOWN = {
     "c2st": "C2ST",
     "marginal": "the largest marginal distance",
@@ -48,7 +49,7 @@ class Findings(NamedTuple):
         error: The standard error of `gain`.
         reason: Why the baseline is returned, if it is.
         gain: By how much the correction lowers the FD, with the FD's small-sample bias removed,
-            or the objective if one was given.
+            or else the KID of natural images, or the objective if one was given.
         helped: Whether the correction passed the check, and is returned.
 
     Example:
@@ -78,9 +79,7 @@ class Findings(NamedTuple):
 
     def __str__(self) -> str:
         plain, corrected = self.plain, self.corrected
-        measure, key = (
-            ("validation FD", "fd") if plain.objective is None else ("objective", "objective")
-        )
+        key, measure = next(each for each in _LOSSES.items() if getattr(plain, each[0]) is not None)
         text = (
             f"The best plain sampler, {self.solver} in {len(self.grid) - 1} steps, has "
             f"{measure} {getattr(plain, key):.3g}, "
@@ -177,7 +176,8 @@ class Search:
         grid = list(baseline.times)
         findings = Findings(baseline.solver, grid, plain.samples, check.real, plain.scores)
         # A tuned alpha may overshoot in a way that the loss can't see, so smaller ones come last.
-        weaker = [_scaled(spec, factor) for spec in finalists[:1] for factor in _BACK_OFF]
+        tuned = [spec for spec in finalists if not spec.weights][:1]
+        weaker = [_scaled(spec, factor) for spec in tuned for factor in _BACK_OFF]
         for spec in [*finalists, *weaker]:
             if spec in weaker and any(check.passes(each, plain) for each in measured.values()):
                 break

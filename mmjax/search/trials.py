@@ -82,7 +82,9 @@ class SharedNoise:
         start = 0 if has_history(spec.solver) else start
         # All samplers have the same noise, so it is kept under one key.
         x = self._arrival(_before(spec, start) if start else _ANY, start)
-        return self._map(partial(self._sampler(spec).run, start=start, stop=stop), x)
+        sampler = self._sampler(spec)
+        x = x if start else np.float32(sampler.noise_scale) * x
+        return self._map(partial(sampler.run, start=start, stop=stop), x)
 
     def _sampler(self, spec: SamplerSpec) -> Sampler:
         problem = self._problem

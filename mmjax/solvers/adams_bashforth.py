@@ -1,10 +1,10 @@
-"""The two-step Adams-Bashforth method, on any grid."""
+"""The two-step Adams-Bashforth method on any grid, and with fitted changes to its weights."""
 
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, Float
 
 from mmjax.fields import Batch, Field, Time
 from mmjax.solvers.interface import Grid
@@ -32,3 +32,27 @@ class AdamsBashforth(eqx.Module):
         first = state.size == 0
         weight = jnp.where(first, 0, now.size / (2 * jnp.where(first, 1, state.size)))
         return x + now.size * (now.velocity + weight * (now.velocity - state.velocity)), now
+
+
+class FittedAdamsBashforth(eqx.Module):
+    """Adds w·(its step - Euler's step) + hₙ·(a·D - b·ε) to each step of `AdamsBashforth`.
+
+    D = x + (1 - t)·v is the predicted data, and ε = x - t·v the predicted noise.
+
+    Attributes:
+        weights: The row (w, a, b) for each step of one grid.
+    """
+
+    weights: Float[ArrayLike, "steps 3"]
+    nfe_per_step: ClassVar[int] = 1
+
+    def init(self, x: Batch) -> History:
+        return AdamsBashforth().init(x)
+
+    def step(
+        self, velocity: Field, n: Array, grid: Grid, x: Batch, state: History
+    ) -> tuple[Batch, History]:
+        plain, now = AdamsBashforth().step(velocity, n, grid, x, state)
+        (w, a, b), t, (v, h) = jnp.asarray(self.weights, x.dtype)[n], grid[n], now
+        data, noise = x + (1 - t) * v, x - t * v
+        return plain + w * (plain - x - h * v) + h * (a * data - b * noise), now
