@@ -1,91 +1,90 @@
-"""`improve` on a real diffusers pipeline, beside diffusers' own schedulers.
+"""Quality against network calls on a real pipeline: `improve` beside diffusers' best schedulers.
 
-    python benchmarks/few_steps.py cifar10 --budgets 4 8
+    python benchmarks/few_steps.py cifar10
 
-It needs the diffusers extra and, at these defaults, a GPU. Each result is exported and run by the
-pipeline. Samples are scored in two pretrained networks that `improve` never sees.
+It needs the diffusers extra, and at these defaults a GPU or several hours. It resumes in its
+workdir, where it also draws the plot and the samples. Each of mmjax's samplers is exported, and
+runs as a scheduler in the same loop as diffusers' own.
 """
 
 import argparse
-import copy
 import itertools
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import diffusers
 import jax
 import numpy as np
-import torch
-from PIL import Image
-from transformers import AutoModel
+from matplotlib import pyplot
+from pipeline_scores import DEVICE, Scorer, stock_schedulers
 
 import mmjax
+from mmjax.correctors.gaussian import SeparableGaussian
 from mmjax.data.sources import read_source
-from mmjax.metrics.distances import kernel_distance
-from mmjax.metrics.neighbours import precision_and_recall
 
-DEVICE = torch.accelerator.current_accelerator(True) or "cpu"
-BATCH, REFERENCE, FITTING, SCREENING = 250, 1_000, 3_000, 250
-IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-# [count, height, width, 3], in uint8.
-Images = np.ndarray
+REFERENCE, FITTING, SHOWN = 1_000, 3_000, 16
+PEER, PLAIN = "diffusers' best", "mmjax's best plain solver"
+TARGETS = {"data": "improve", "teacher": "improve, with no data"}
+# By series, and then by the number of calls.
+type Rows = dict[str, dict[int, dict[str, Any]]]
 
 
-def feature_extractor(name: str) -> Callable[[Images], np.ndarray]:
-    network = AutoModel.from_pretrained(name, dtype=torch.float32).to(DEVICE).eval()
-    mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD], device=DEVICE)[..., None, None]
-
-    @torch.inference_mode()
-    def features(images: Images) -> np.ndarray:
-        batches = (torch.tensor(images, device=DEVICE).permute(0, 3, 1, 2) / 255).split(BATCH)
-        resized = (torch.nn.functional.interpolate(x, 224, mode="bicubic") for x in batches)
-        pooled = [network((x.clamp(0, 1) - mean) / std).pooler_output for x in resized]
-        return torch.cat(pooled).flatten(1).cpu().numpy()
-
-    return features
+def improved(
+    flow: mmjax.Flow, data: np.ndarray | None, budget: int, path: Path
+) -> mmjax.ImprovedSampler:
+    if not path.exists():
+        started = time.perf_counter()
+        options = {"key": jax.random.key(0), "budget": budget, "workdir": path.parent}
+        mmjax.improve(flow, data, **options).save(path)
+        print(f"{path.stem} was fitted in {time.perf_counter() - started:.0f} s.")
+    return mmjax.load(path, flow)
 
 
-def stock_schedulers(config: Any) -> Iterator[tuple[str, Any]]:
-    multistep = {
-        "DPM-Solver++": diffusers.DPMSolverMultistepScheduler,
-        "UniPC": diffusers.UniPCMultistepScheduler,
-        "DEIS": diffusers.DEISMultistepScheduler,
-    }
-    for spacing in ("leading", "linspace", "trailing"):
-        ddim = diffusers.DDIMScheduler.from_config(config, timestep_spacing=spacing)
-        yield f"DDIM, {spacing}", ddim
-        for (name, kind), order in itertools.product(multistep.items(), (2, 3)):
-            scheduler = kind.from_config(config, timestep_spacing=spacing, solver_order=order)
-            yield f"{name}, order {order}, {spacing}", scheduler
+def ablations(sampler: mmjax.Sampler, data: np.ndarray) -> Iterator[tuple[str, mmjax.Sampler]]:
+    """Yields the fitted sampler's parts, each added to those before it."""
+    flow, grid = sampler.flow, np.linspace(0, 1, sampler.steps + 2)[1:]
+    params = SeparableGaussian.fit(data).start(grid[0], flow.pipeline.noise_scale(grid[0]))
+    start = mmjax.Correction(0, mmjax.CORRECTORS["moments"]().build(params, flow), 1.0)
+    yield "ab2 from a Gaussian start", mmjax.Sampler(flow, flow.shape, grid, "ab2", (start,))
+    earlier = tuple(each for each in sampler.corrections if each.step < sampler.steps)
+    yield "that, with fitted times and weights", replace(sampler, corrections=earlier)
 
 
-def to_uint8(images: np.ndarray) -> Images:
-    return np.round(255 * np.clip(np.nan_to_num(images), 0, 1)).astype(np.uint8)
-
-
-@torch.inference_mode()
-def stock_images(unet: Any, scheduler: Any, steps: int, count: int, seed: int) -> Images:
-    """DDPMPipeline passes `step` a generator, which most schedulers don't take."""
-    generator, batches = torch.manual_seed(seed), []
-    shape = BATCH, 3, unet.config.sample_size, unet.config.sample_size
-    for _ in range(count // BATCH):
-        x = torch.randn(shape, generator=generator).to(DEVICE)
-        scheduler.set_timesteps(steps)
-        for k in scheduler.timesteps:
-            x = scheduler.step(unet(x, k).sample, k, x).prev_sample
-        batches.append(x.permute(0, 2, 3, 1).cpu().numpy())
-    return to_uint8(np.concatenate(batches) / 2 + 0.5)
-
-
-def exported_images(pipe: Any, sampler: mmjax.Sampler, steps: int, count: int) -> Images:
-    pipe = copy.copy(pipe)
+def exported(sampler: mmjax.Sampler) -> mmjax.DiffusersScheduler:
     with tempfile.TemporaryDirectory() as folder:
         sampler.export(folder)
-        pipe.scheduler = mmjax.DiffusersScheduler.from_pretrained(folder)
-    options = {"generator": torch.manual_seed(0), "num_inference_steps": steps, "output_type": "np"}
-    return to_uint8(np.concatenate([pipe(BATCH, **options).images for _ in range(count // BATCH)]))
+        return mmjax.DiffusersScheduler.from_pretrained(folder)
+
+
+def plot(rows: Rows, networks: list[str], path: Path) -> None:
+    figure, panels = pyplot.subplots(1, len(networks), figsize=(10, 3.4), layout="constrained")
+    calls = sorted({steps for series in rows.values() for steps in series})
+    for index, (panel, network) in enumerate(zip(panels, networks, strict=True)):
+        for name in filter(rows.get, [PEER, PLAIN, *TARGETS.values()]):
+            steps = sorted(rows[name])
+            kids = np.transpose([rows[name][each]["kid"][index] for each in steps])
+            panel.errorbar(steps, *kids, marker="o", capsize=3, label=name)
+        panel.set(xscale="log", xlabel="Network calls", ylabel=f"KID in {network}", ylim=(0, None))
+        panel.set_xticks(calls, calls)
+        panel.minorticks_off()
+    panels[0].legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def show_samples(rows: Rows, path: Path) -> None:
+    shown = [(name, n) for name in (PEER, *TARGETS.values()) for n in sorted(rows[name])]
+    figure, panels = pyplot.subplots(len(shown), figsize=(10, 0.53 * len(shown)), squeeze=False)
+    for (panel,), (name, steps) in zip(panels, shown, strict=True):
+        panel.imshow(np.concatenate(rows[name][steps]["images"][:SHOWN], axis=1))
+        panel.set(xticks=[], yticks=[])
+        panel.set_ylabel(f"{name}\n{steps} calls", rotation=0, ha="right", va="center", size=9)
+    figure.subplots_adjust(0.16, 0, 1, 1, hspace=0)
+    figure.savefig(path, dpi=125)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -96,56 +95,55 @@ def parse_arguments() -> argparse.Namespace:
         "--networks", nargs=2, default=["facebook/dinov2-small", "microsoft/resnet-50"]
     )
     parser.add_argument("--budgets", nargs="*", type=int, default=[4, 8])
-    parser.add_argument("--stock-steps", nargs="*", type=int, default=[4, 6, 8, 10, 24])
-    parser.add_argument("--targets", nargs="*", default=["teacher", "data"])
-    parser.add_argument("--stock", nargs="+", help='such as "UniPC, order 2, leading"')
-    parser.add_argument("--workdir", help="where improve resumes")
-    parser.add_argument("--count", type=int, default=2_000, help=f"a multiple of {BATCH}")
-    parser.add_argument("--picture", default="few_steps.png")
+    parser.add_argument("--targets", nargs="*", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--ablation", action="store_true", help="of the fit to the data")
+    parser.add_argument("--stock-steps", nargs="*", type=int, default=[4, 7, 10, 24])
+    parser.add_argument("--stock", nargs="+", help='those to screen, such as "DDIM, leading"')
+    parser.add_argument("--count", type=int, default=1_000)
+    parser.add_argument("--batch", type=int, default=25, help="a divisor of the count")
+    parser.add_argument("--workdir", type=Path, default=Path("runs/few_steps"))
     return parser.parse_args()
 
 
 def main() -> None:
     arguments = parse_arguments()
+    folder, count = arguments.workdir, arguments.count
     pipe = diffusers.DDPMPipeline.from_pretrained(arguments.model).to(DEVICE)
-    pipe.set_progress_bar_config(disable=True)
-    flow, count = mmjax.from_diffusers(pipe), arguments.count
+    flow = mmjax.from_diffusers(pipe)
     images = np.asarray(read_source(arguments.data).train.examples[: REFERENCE + FITTING])
     reference, fitting = np.split(images, [REFERENCE])
-    extractors = [feature_extractor(name) for name in arguments.networks]
-    targets, rows = [extract(reference) for extract in extractors], []
+    data = fitting.transpose(0, 3, 1, 2) / np.float32(127.5) - 1
+    scorer = Scorer(pipe.unet, arguments.networks, reference, arguments.batch, folder)
+    rows: Rows = defaultdict(dict)
 
-    def report(name: str, samples: Images) -> None:
-        features = [extract(samples) for extract in extractors]
-        kids = ["{:.3g} ± {:.2g}".format(*kid) for kid in map(kernel_distance, features, targets)]
-        shares = [f"{share:.2f}" for share in precision_and_recall(features[0], targets[0])]
-        print("|", " | ".join([name, *kids, *shares]), "|", flush=True)
-        rows.append(np.concatenate(samples[:16], axis=1))
-        Image.fromarray(np.concatenate(rows)).save(arguments.picture)
+    def print_row(name: str, calls: int | str, row: dict[str, Any]) -> None:
+        kids = ["{:.3g} ± {:.2g}".format(*kid) for kid in row["kid"]]
+        fractions = ["{:.2f}, {:.2f}".format(*pair) for pair in row["precision_recall"]]
+        print("|", " | ".join([name, str(calls), *kids, *fractions]), "|", flush=True)
 
-    def screening_kid(scheduler: Any, steps: int) -> float:
-        samples = stock_images(pipe.unet, scheduler, steps, SCREENING, seed=1)
-        return kernel_distance(extractors[0](samples), targets[0])[0]
+    def measure(series: str, name: str, scheduler: Any, calls: int) -> None:
+        rows[series][calls] = scorer.row(name, scheduler, calls, count)
+        print_row(name, calls, rows[series][calls])
 
-    print("| Sampler | KID | KID in the second network | Precision | Recall |")
-    report("Real images", fitting[:count])
-    data = {"teacher": None, "data": fitting.transpose(0, 3, 1, 2) / np.float32(127.5) - 1}
+    print("| Sampler | Calls | KID in each network | | Precision and recall in each | |")
     for budget, target in itertools.product(arguments.budgets, arguments.targets):
-        started = time.perf_counter()
-        options = {"key": jax.random.key(0), "budget": budget, "workdir": arguments.workdir}
-        sampler = mmjax.improve(flow, data[target], **options)
-        print(f"Fitted in {time.perf_counter() - started:.0f} s. {sampler.findings}")
-        report(
-            f"improve to the {target}, budget {budget}",
-            exported_images(pipe, sampler, budget, count),
-        )
+        path = folder / f"{target}-{budget}.safetensors"
+        sampler = improved(flow, data if target == "data" else None, budget, path)
+        measure(TARGETS[target], TARGETS[target], exported(sampler), budget)
+        if target == "data":
+            solver, grid = sampler.findings.solver, np.array(sampler.findings.grid)
+            plain = mmjax.Sampler(flow, flow.shape, grid, solver, budget=budget)
+            measure(PLAIN, f"{PLAIN}, {solver}", exported(plain), budget)
+            for name, part in ablations(sampler, data) if arguments.ablation else ():
+                measure(name, name, exported(part), budget)
     stock = dict(stock_schedulers(pipe.scheduler.config))
-    names = arguments.stock or list(stock)
+    stock = {name: stock[name] for name in arguments.stock or stock}
     for steps in arguments.stock_steps:
-        best = names[0]
-        if len(names) > 1:
-            best = min(names, key=lambda name: screening_kid(stock[name], steps))
-        report(f"{best}, {steps} steps", stock_images(pipe.unet, stock[best], steps, count, seed=0))
+        best = scorer.screen(stock, steps)[0]
+        measure(PEER, best, stock[best], steps)
+    print_row("Real images", "", scorer.real_row(fitting[:count]))
+    plot(rows, arguments.networks, folder / "few_steps.png")
+    show_samples(rows, folder / "few_steps_samples.png")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def fitted_solver(search: Search, budget: float, count: int) -> list[SamplerSpec
     samples = np.clip(count // (_COUNT_PER_SAMPLE * family.steps), _FEWEST_SAMPLES, _MOST_SAMPLES)
 
     def differences(changes: Changes, sign: int, number: int) -> tuple[Residuals, Slopes]:
-        solver = _SharedNoiseSolver(family, f"round {number} {sign}", samples // 2)
+        solver = SharedNoiseSolver(family, f"round {number} {sign}", samples // 2)
         moved = [changes, *(changes + sign * np.eye(family.size))]
         first, *others = (search.evaluator.residuals(solver.samples(each)) for each in moved)
         return first, sign * (np.stack(others, axis=1) - first[:, None])
@@ -93,7 +93,7 @@ def _better_start(search: Search, families: Sequence[SolverFamily]) -> SolverFam
     problem = search.problem
 
     def loss(family: SolverFamily) -> float:
-        solver = _SharedNoiseSolver(family, "start", problem.counts.screening)
+        solver = SharedNoiseSolver(family, "start", problem.counts.screening)
         try:
             return search.evaluator.loss(solver.samples(np.zeros(family.size)))
         except DivergenceError:
@@ -120,7 +120,7 @@ def gauss_newton_step(state: State, number: int, residuals: Residuals, slopes: S
     return State(state.changes + step, others.mean(axis=0) + step @ jacobian, curvature)
 
 
-class _SharedNoiseSolver:
+class SharedNoiseSolver:
     """Draws `count` samples of any sampler of a family, from noise that `purpose` seeds.
 
     It keeps the first sampler's velocities, so a change at step n costs only the later steps.
