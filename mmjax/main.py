@@ -203,6 +203,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     )
     improve.add_argument("--count", type=int, help="the samples to fit to (default: by the model)")
     improve.add_argument("--batch-size", type=int, help="the most samples that are solved at once")
+    improve.add_argument("--features", choices=["pixels"], help="in place of DINOv2's features")
     improve.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     improve.add_argument("--workdir", help="a folder in which it resumes after a kill")
 

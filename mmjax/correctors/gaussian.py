@@ -24,7 +24,7 @@ _VALUES_AT_ONCE = 2**22
 # Of the largest variance. Below it there is only rounding.
 _LEAST_VARIANCE = 1e-7
 # The mean of fewer examples would show them.
-_FEWEST_IN_CLASS = 16
+_FEWEST_IN_CLASS = 32
 
 
 class SeparableGaussian(NamedTuple):
@@ -52,10 +52,12 @@ class SeparableGaussian(NamedTuple):
         if len(labels):
             classes = np.asarray(conditions.encode(cond, len(x)).classes)
             groups = (x[classes == index] for index in range(len(labels)))
-            means = [g.mean(axis=0) if len(g) >= _FEWEST_IN_CLASS else centre for g in groups]
+            means = [group.mean(axis=0) if _hides_examples(group) else centre for group in groups]
             offsets = np.stack(means) - centre
             x = x - offsets[classes]
-        axes = (axis for axis in range(1, x.ndim) if 1 < x.shape[axis] <= _LONGEST_AXIS)
+        # From fewer rows than columns, principal components would span just those examples.
+        longest = min(_LONGEST_AXIS, np.sqrt(x.size / 2))
+        axes = (axis for axis in range(1, x.ndim) if 1 < x.shape[axis] <= longest)
         basis = {f"pca_{axis}": _principal_components(x, centre, axis) for axis in axes}
         (mean,), variance = moments.mean_and_variance(basis, x)
         # The mean's sampling noise would be one fixed pattern in every sample.
@@ -65,11 +67,19 @@ class SeparableGaussian(NamedTuple):
 
     def start(self, t: float, noise_scale: float = 1.0, spread: float = 1.0) -> Params:
         """Returns the corrector from noise_scale·ε to t·μ + ((spread·t)²·Σ + (1 - t)²·I)^½·ε."""
-        gain = np.sqrt((spread * t) ** 2 * self.variance + (1 - t) ** 2) / noise_scale
-        params = self._corrector(gain, t * self.mean)
-        if self.class_offsets is not None:
-            params |= {"labels": self.labels, "class_shifts": np.float32(t) * self.class_offsets}
-        return params
+
+        def gain(variance: Coefficients) -> Coefficients:
+            return np.sqrt((spread * t) ** 2 * variance + (1 - t) ** 2) / noise_scale
+
+        params = self._corrector(gain(self.variance), t * self.mean)
+        if self.class_offsets is None:
+            return params
+        between = np.mean(moments.transform(self.basis, self.class_offsets) ** 2, axis=0)
+        return params | {
+            "labels": self.labels,
+            "class_shifts": np.float32(t) * self.class_offsets,
+            "gain_without_class": gain(self.variance + between).astype(np.float32),
+        }
 
     def filter(self, log_gains: Float[np.ndarray, " bands"]) -> Params:
         """Returns the corrector that scales x - μ, by a gain that follows the data's variance.
@@ -87,6 +97,10 @@ class SeparableGaussian(NamedTuple):
         (shift,) = moments.transform(self.basis, shift[None], inverse=True)
         params = self.basis | {"gain": gain, "shift": shift}
         return {name: np.ascontiguousarray(array, np.float32) for name, array in params.items()}
+
+
+def _hides_examples(group: Rows) -> bool:
+    return len({example.tobytes() for example in group}) >= _FEWEST_IN_CLASS
 
 
 def _principal_components(x: Rows, centre: np.ndarray, axis: int) -> Float[np.ndarray, "size size"]:

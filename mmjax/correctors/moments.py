@@ -35,5 +35,7 @@ class MomentsCorrector(CorrectorMethod):
 def _with_class_shifts(params: Params, t: Time, x: Batch, cond: PyTree) -> Batch:
     """A Gaussian start, which also moves each sample by its class's mean, if that is known."""
     given = Conditions(params["labels"], jnp.zeros((0, 0))).encode(cond, len(x))
-    shifts = params["class_shifts"][given.classes] * per_example(jnp.asarray(given.known), x)
-    return moments.displacement(params, x) + shifts
+    known = per_example(jnp.asarray(given.known), x)
+    gain = jnp.where(known, params["gain"], params["gain_without_class"])
+    shifts = known * params["class_shifts"][given.classes]
+    return moments.displacement(params | {"gain": gain}, x) + shifts

@@ -18,7 +18,7 @@ type Network = Callable[[States], Float[np.ndarray, "count layers width"]]
 
 _POOLED_BLOCKS = (3, 6, 9)
 _SMALLEST_SIDE = 32
-# An image is enlarged to about twice its size, within the range that DINOv2 was trained on.
+# For images of up to 56 pixels, and for larger ones. The first takes a quarter of the time.
 _SIDES = (112, 224)
 # Between a photograph's red, green and blue. Three channels of a latent or a field seldom reach it.
 _LEAST_CORRELATION = 0.5
@@ -30,7 +30,7 @@ def pretrained_network(flow: Flow, data: States, batch_size: int) -> Network | N
     """Returns the map from states to DINOv2's features, or None if they are no natural images."""
 
     def images(x: States) -> States:
-        return channels_last(apply_in_batches(flow.decode, x, batch_size))
+        return channels_last(apply_in_batches(flow.decode, x, batch_size)).astype(np.float32)
 
     some = images(data[: 4 * FEWEST])
     if not are_natural_images(some):

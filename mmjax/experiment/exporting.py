@@ -1,7 +1,7 @@
 """`export`: a scheduler for diffusers, from a finished run or straight from a pipeline."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -33,6 +33,7 @@ def improve_pipeline(
     data: str | None,
     count: int | None,
     batch_size: int | None,
+    features: Literal["pixels"] | None,
     seed: int,
     workdir: str | None,
     **options: Any,
@@ -61,6 +62,8 @@ def improve_pipeline(
         images = Units.fit(examples, standardise=False).encode(examples.at_most(most)[:])
         images = np.broadcast_to(np.moveaxis(images, -1, 1), (len(images), channels, *sides))
     settings: dict[str, Any] = {"count": count, "batch_size": batch_size, "workdir": workdir}
-    sampler = improve(flow, images, key=jax.random.key(seed), budget=budget, **settings)
+    sampler = improve(
+        flow, images, key=jax.random.key(seed), budget=budget, features=features, **settings
+    )
     sampler.export(out)
     return sampler

@@ -129,8 +129,8 @@ def _check_exportable(sampler: Sampler) -> None:
         if function not in (denoiser_displacement, moments.corrector):
             raise UserError(
                 f"The corrector at step {each.step} can't be exported: a scheduler has only the "
-                'denoiser and moments. Call improve with correctors=["denoiser", "moments"], or '
-                "draw samples with this sampler itself."
+                "denoiser and moments, and is not told a sample's class. Call improve with "
+                'correctors=["denoiser", "moments"], or draw samples with this sampler itself.'
             )
         if each.step < sampler.steps and not is_zero(each.beta):
             raise UserError("A correction that adds noise can't be exported. Set its beta to 0.")

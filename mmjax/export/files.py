@@ -10,6 +10,7 @@ from mmjax.errors import UserError
 from mmjax.export.extraction import adapter, extract_table, read_calls
 from mmjax.flows.flow import Flow
 from mmjax.sampling.sampler import Sampler
+from mmjax.solvers.adams_bashforth import FittedAdamsBashforth
 from mmjax.storage.files import atomic_write
 from mmjax.storage.paths import as_path
 
@@ -48,7 +49,9 @@ def check_folder(folder: Folder) -> list[Path]:
 def plain_schedules(sampler: Sampler) -> dict[str, Any]:
     """Returns the lists for each solver: the best that a search found, or else the sampler's."""
     own = sampler.solver if isinstance(sampler.solver, str) else type(sampler.solver).__name__
-    grids = sampler.plain_times or {own: sampler.grid}
+    # A fitted solver's times are of no use without its weights and its start.
+    fitted = isinstance(sampler.solver, FittedAdamsBashforth)
+    grids = {**({} if fitted else {own: sampler.grid}), **sampler.plain_times}
     return {name: _lists(sampler.flow, np.asarray(grid, float)) for name, grid in grids.items()}
 
 

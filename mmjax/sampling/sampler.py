@@ -27,6 +27,7 @@ from mmjax.sampling.cost import charged, cost_of, count_calls
 from mmjax.sampling.schedule import Correction, Schedule, is_known, is_zero
 from mmjax.sampling.source import SourceDistribution
 from mmjax.solvers import get_solver
+from mmjax.solvers.adams_bashforth import FittedAdamsBashforth
 from mmjax.solvers.integrate import advance, time_grid
 from mmjax.solvers.interface import Grid, Solver
 
@@ -146,7 +147,12 @@ class Sampler:
         return self.flow.decode(self.run(self.noise_scale * x, keys, cond=cond))
 
     def invert(self, x1: BatchLike, *, cond: PyTree | None = None) -> Batch:
-        """Solves the flow backwards from `x1` over the same grid, without corrections."""
+        """Solves the flow backwards from `x1` over the same grid, without corrections.
+
+        A fitted solver's weights serve only forwards, so plain `ab2` then solves back to t = 0.
+        """
+        if isinstance(self.solver, FittedAdamsBashforth):
+            return replace(self, solver="ab2", grid=np.union1d(0, self.grid)).invert(x1, cond=cond)
         x, cond = self._checked(self.flow.encode(x1), cond)
         x = invert(self.flow.velocity, x, times=self.grid, solver=self.solver, cond=cond)
         return x / self.noise_scale

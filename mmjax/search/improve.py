@@ -79,9 +79,10 @@ def improve(
         validation: Held-out examples, or with `cond` a pair of examples and their conditions.
             By default, 15% of `data` is held out.
         solvers: Names in `SOLVERS` to choose from. "fixed_step" means all but the adaptive ones.
+            A fitted solver is always based on "ab2".
         correctors: What to try: names in `CORRECTORS`, methods with settings, or results of
             `fit_corrector`. The default is "sliced", and for images also "denoiser". A diffusers
-            pipeline has none by default. With an empty list, the baseline is returned.
+            pipeline has none by default. An empty list alone gives the baseline.
         fit_solver: Whether to also try a solver whose start, times and weights are fitted. By
             default it is tried for images and pipelines, unless `correctors` is given.
         features: Maps a NumPy batch of samples to [batch, features], in which samplers are compared

@@ -6,13 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import jax
-import numpy as np
 from jaxtyping import PyTree
 
 from mmjax.correctors import CORRECTORS
 from mmjax.correctors.interface import Corrector
 from mmjax.errors import UserError
-from mmjax.fields import Batch, BatchLike, Field, Params
+from mmjax.fields import Field, Params
 from mmjax.flows.fingerprint import fingerprint, same_fingerprint, typical_rows
 from mmjax.flows.flow import Flow, retraced
 from mmjax.sampling.sampler import Sampler
@@ -68,12 +67,6 @@ class ImprovedSampler(Sampler):
         parts: Params = vars(spec.build(flow, shape, source, used))
         parts |= {"budget": budget, "plain_times": plain_times}
         return cls(**parts, findings=findings, spec=spec, correctors=used, _fingerprint=known_by)
-
-    def invert(self, x1: BatchLike, *, cond: PyTree | None = None) -> Batch:
-        """Solves the flow backwards from `x1` to t = 0, without corrections or fitted weights."""
-        grid = np.union1d(0, self.grid)
-        plain = Sampler(self.velocity, self.shape, grid, self.spec.solver, source=self.source)
-        return plain.invert(x1, cond=cond)
 
     def save(self, path: str | Path, *, with_data: bool = False) -> None:
         """Writes one safetensors file, without the flow. It replaces no file but a sampler's.

@@ -4,6 +4,7 @@ Each change is in units of a step that is large enough to measure, and small eno
 linear. With no changes, the sampler is `ab2` on uniform time steps.
 """
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +28,8 @@ _KNOTS = 4
 # The units: of logit(t), of log(the start's spread), of w, a and b, and of each band's log(gain).
 _TIME, _SPREAD, _WEIGHTS, _GAINS = 0.25, 0.15, (0.5, 0.15, 0.05), (0.25, 0.12, 0.08, 0.08)
 _SHORTEST_STEP = 1e-3
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,11 @@ class SolverFamily:
         start = MomentsCorrector().build(gaussian.start(0.5), flow)
         cost = charged(cost_of(start, flow, problem.shape, problem.source.conditions))
         if steps * flow.nfe + 2 * cost > budget:
+            _log.info("The Gaussian start and band gains need %.2g NFE more budget.", 2 * cost)
             return [cls(problem, steps, None, False)]
-        # Flow-matching pipelines let no scheduler change the noise before the first call.
-        has_hook = not flow.pipeline or flow.pipeline.time_range
-        starts = (True, False) if has_hook and problem.source.points is None else (False,)
+        # No flow-matching pipeline lets a scheduler change the noise before the first call.
+        keeps_noise = flow.pipeline and not flow.pipeline.time_range
+        starts = (False,) if keeps_noise or problem.source.points is not None else (True, False)
         return [cls(problem, steps, gaussian, start) for start in starts]
 
     @property

@@ -33,13 +33,25 @@ def test_real_images_are_matched_by_a_sampler_that_the_pipeline_can_run(tmp_path
     for wrong, message in [(data.clip(0, 1), "from -1 to 1"), (data[..., :4], "of shape")]:
         with pytest.raises(mmjax.UserError, match=message):
             mmjax.improve(flow, wrong, budget=4, **SMALL)
-    sampler = mmjax.improve(flow, data, budget=4, **SMALL)
+    sampler = mmjax.improve(flow, data, budget=4, correctors=["moments"], **SMALL)
     assert sampler.findings.helped
     sampler.save(tmp_path / "sampler")
     install(pipe, mmjax.load(tmp_path / "sampler", flow), tmp_path / "fast")
     images = pipeline_images(pipe, {}, 4)
     assert_same_images(images, sampler.from_noise(noise(flow.shape)))
     assert (images.mean(), images.std()) == pytest.approx((0.7, 0.1), abs=0.02)
+
+
+def test_a_fitted_solver_gives_the_same_images_in_the_pipeline(tmp_path):
+    pipe = tiny(build.ddpm)
+    flow = mmjax.from_diffusers(pipe, flops=1e9)
+    data = 0.4 + 0.2 * np.random.default_rng(0).standard_normal((300, *flow.shape), np.float32)
+    sampler = mmjax.improve(flow, data, budget=2, **SMALL)
+    assert list(sampler.correctors) == ["gaussian_start", "band_gains"]
+    install(pipe, sampler, tmp_path)
+    with pytest.warns(UserWarning, match="one more call"):
+        images = pipeline_images(pipe, {}, 2)
+    assert_same_images(images, sampler.from_noise(noise(flow.shape)))
 
 
 def test_a_guided_latent_pipeline_is_improved_without_data(tmp_path):

@@ -1,5 +1,6 @@
 """The fitted solver, on flows whose marginals are Gaussian and known."""
 
+import json
 import logging
 from functools import partial
 
@@ -71,12 +72,32 @@ def test_the_gaussian_start_has_the_moments_of_the_path(shape):
 
 
 def test_a_class_starts_at_its_own_mean_unless_it_is_too_rare_or_unknown():
-    labels = np.repeat([3, 7, 9], [500, 500, 1])
-    data = 0.1 * normal(1001, 2) + np.float32([4, -4, 100]).repeat([500, 500, 1])[:, None]
+    # The last class is one example, 40 times.
+    labels = np.repeat([3, 7, 9], [2_000, 2_000, 40])
+    data = np.vstack([4 + 0.1 * normal(2_000, 2), 0.1 * normal(2_000, 2) - 4, np.ones((40, 2))])
     params = SeparableGaussian.fit(data, labels).start(0.5)
     start = mmjax.CORRECTORS["moments"]().build(params, FLOW)
     moves = start(0.5, jnp.zeros((4, 2)), jnp.array([3, 7, 9, 5]))
-    np.testing.assert_allclose(moves[:, 0], [2, -2, 0, 0], atol=0.15)
+    np.testing.assert_allclose(moves[:, 0], [2, -2, 0, 0], atol=0.05)
+    noise = normal(2_000, 2, seed=1)
+    without_class = noise + start(0.5, noise, np.full(2_000, -1))
+    assert without_class.std() > 1.5
+    assert (noise + start(0.5, noise, np.full(2_000, 3))).std() == pytest.approx(0.5, abs=0.03)
+
+
+def test_fewer_rows_than_columns_leave_no_principal_components_that_would_reveal_them():
+    assert not SeparableGaussian.fit(normal(20, 30)).basis
+    assert SeparableGaussian.fit(normal(60, 30)).basis
+
+
+def test_a_fitted_solver_inverts_to_noise_and_exports_no_times_of_its_own(tmp_path):
+    family = SolverFamily.within(problem_of(FLOW), 8)[0]
+    spec, correctors = family.sampler(0.3 * normal(family.size).astype(float))
+    sampler = spec.build(FLOW, (2,), SourceDistribution(), correctors)
+    x0 = normal(8, 2)
+    np.testing.assert_allclose(sampler.invert(MEAN + STD * x0), x0, atol=0.1)
+    sampler.export(tmp_path)
+    assert list(json.loads((tmp_path / "schedule.json").read_text())) == ["_class_name"]
 
 
 def test_band_gains_scale_the_weakest_and_the_strongest_component_about_the_mean():
@@ -132,7 +153,7 @@ def test_gauss_newton_steps_reach_the_least_squares_solution():
 
 
 @pytest.mark.slow
-def test_two_fitted_steps_match_the_data_and_are_resumed_saved_and_inverted(tmp_path):
+def test_two_fitted_steps_match_the_data_and_are_resumed_and_saved(tmp_path):
     data = MEAN + STD * normal(2_000, 2)
     options = {"key": KEY, "budget": 2, "count": 1_000, "solvers": ["ab2"], "workdir": tmp_path}
     improve = partial(mmjax.improve, FLOW, data, correctors=[], fit_solver=True, **options)
@@ -140,7 +161,6 @@ def test_two_fitted_steps_match_the_data_and_are_resumed_saved_and_inverted(tmp_
     x = sampler(FRESH, 4_000)
     assert abs(mmjax.Sampler(FLOW, (2,), np.linspace(0, 1, 3), "ab2")(FRESH, 500).std() - STD) > 0.1
     assert (x.mean(), x.std(), sampler.cost) == pytest.approx((MEAN, STD, 2), abs=0.04)
-    assert abs(sampler.invert(x).mean()) < 0.1
 
     (last_round,) = tmp_path.glob("*/solver-7.safetensors")
     last_round.unlink()
@@ -171,7 +191,9 @@ def test_with_a_network_the_check_asks_for_a_gain_in_its_kid():
     def measured(network):
         data, held, real = (Examples(normal(400, 2, seed=seed)) for seed in range(3))
         check = Check(Evaluator(data, held, None, 400, network=network))
-        return check.compare(check.measure(real), check.measure(Examples(real.x + np.float32([1, 0]))))
+        return check.compare(
+            check.measure(real), check.measure(Examples(real.x + np.float32([1, 0])))
+        )
 
     assert measured(lambda x: x[:, None, :1]).objection == ""
     assert measured(lambda x: x[:, None, 1:]).objection == "its gain is within the error"
