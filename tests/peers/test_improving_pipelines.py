@@ -1,6 +1,7 @@
 """From a pipeline, through `improve`, a run or the command line, back into the pipeline."""
 
 import json
+from functools import partial
 
 import jax
 import numpy as np
@@ -57,7 +58,7 @@ def test_a_fitted_solver_gives_the_same_images_in_the_pipeline(tmp_path):
 def test_a_guided_latent_pipeline_is_improved_without_data(tmp_path):
     pipe = tiny(build.sd)
     flow = mmjax.from_diffusers(pipe, **PROMPTS)
-    options = SMALL | {"count": 128, "solvers": ["euler", "midpoint"]}
+    options = SMALL | {"count": 128, "solvers": ["euler", "midpoint"], "correctors": ["moments"]}
     mmjax.improve(flow, budget=6, **options).save(tmp_path / "sampler")
     sampler, x0 = mmjax.load(tmp_path / "sampler", flow), noise(flow.shape)
     assert sampler.cost <= 6
@@ -96,6 +97,9 @@ def test_the_command_fits_a_saved_pipeline_to_a_file_of_images(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     (pipe := tiny(build.ddpm)).save_pretrained("model")
     np.save("images.npy", np.random.default_rng(0).integers(150, 210, (200, 8, 8, 3), np.uint8))
+    # No solver can take a random network to this data, and its moments show the data's units.
+    with_moments = partial(mmjax.improve, correctors=["moments"], solvers=["euler"])
+    monkeypatch.setattr("mmjax.experiment.exporting.improve", with_moments)
     command = ["improve", "model", "--budget=2", "--count=200", "--batch-size=64", "--out=fast"]
     assert main([*command, "--data=images.npy"]) == 0
     pipe.scheduler = mmjax.DiffusersScheduler.from_pretrained("fast")
