@@ -178,8 +178,12 @@ class Evaluator:
 
     def scores(self, samples: Described, reference: Reference) -> Scores:
         """Precision and recall depend on the sets' size, so all have that of the smallest."""
-        real, ours = reference.described, _distinct(samples.features)[: self._size]
-        fractions = precision_and_recall(ours, _distinct(real.features)[: len(ours)])
+        real = reference.described
+        ours, theirs = (
+            _distinct(each.pretrained if self.network else each.features)[: self._size]
+            for each in (samples, real)
+        )
+        fractions = precision_and_recall(ours, theirs[: len(ours)])
         scores = Scores(self.fd(samples, reference), *fractions, fd_of(samples.detail, real.detail))
         kid = kid_of(samples.pretrained, real.pretrained) if self.network else None
         return scores._replace(kid=kid)
