@@ -113,9 +113,9 @@ class Evaluator:
         self._features, self._batch_size = features, batch_size
         most = max(_MOST_EXAMPLES, 0 if features or network else _MOST_NUMBERS // data.x[0].size)
         self.data, self.held_out = data.at_most(most), validation
-        self.network, pretrained = (
-            _standardised_network(network, self.data.x) if network else (None, None)
-        )
+        self.network, pretrained = network, None
+        if network:
+            self.network, pretrained = _standardised_network(network, self.data.x)
         self.spatial = is_spatial(x := channels_last(self.data.x))
         self._scaling = fit_scaling(x, self.spatial)
         self._conditions, self._centre = fit_conditions(data.cond), None

@@ -91,7 +91,7 @@ def _improve(run: Context, flow: Trained, outcome: Outcome) -> None:
             validation=held if run.classes else held.x,
             workdir=folder,
             batch_size=run.config.batch_size,
-            **section | {"correctors": section["correctors"] or None},
+            **section | {name: section[name] or None for name in ("correctors", "fit_solver")},
         ).save(folder / SAMPLER)
 
     sampler = load_improved(folder / SAMPLER, flow.field)

@@ -84,7 +84,8 @@ def improve(
             `fit_corrector`. The default is "sliced", and for images also "denoiser". A diffusers
             pipeline has none by default. An empty list alone gives the baseline.
         fit_solver: Whether to also try a solver whose start, times and weights are fitted. By
-            default it is tried for images and pipelines, unless `correctors` is given.
+            default it is tried for pipelines and with DINOv2's features, unless `correctors` is
+            given.
         features: Maps a NumPy batch of samples to [batch, features], in which samplers are compared
             by the Fréchet distance (FD). By default, natural images are compared by the KID in
             DINOv2, which is downloaded, and other data in features of its own. "pixels" asks for
@@ -129,7 +130,7 @@ def improve(
     )
     evaluator = _evaluator(problem, features, objective)
     if fit_solver is None:
-        fit_solver = correctors is None and bool(evaluator.spatial or flow.pipeline)
+        fit_solver = correctors is None and bool(evaluator.network or flow.pipeline)
     if correctors is None:
         correctors = default_methods(flow, evaluator.spatial, budget)
     methods = _by_name(correctors, flow)

@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PyTree
@@ -151,7 +152,7 @@ class SharedNoiseSolver:
         for known_t, known_x, v in self._known:
             if t == known_t and np.array_equal(x, known_x):
                 return v
-        evaluate = partial(_evaluate, self._family.problem.flow.velocity, np.asarray(t))
+        evaluate = partial(_evaluate, self._family.problem.flow.velocity, jax.device_get(t))
         v = jnp.concatenate(list(map_batches(evaluate, x, self._cond, batch_size=self._batch_size)))
         if len(self._known) < self._family.steps:
             self._known.append((t, x, v))

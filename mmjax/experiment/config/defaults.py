@@ -109,7 +109,13 @@ def default_config() -> ConfigDict:
             "every_step_count": True,
             "plain_budgets": (),
         },
-        "improve": {"budget": 0.0, "count": 20_000, "solvers": ("fixed_step",), "correctors": ()},
+        "improve": {
+            "budget": 0.0,
+            "count": 20_000,
+            "solvers": ("fixed_step",),
+            "correctors": (),
+            "fit_solver": False,
+        },
         "diagnosis": {"count": 500},
         "studies": (),
     }
