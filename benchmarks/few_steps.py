@@ -77,13 +77,13 @@ def plot(rows: Rows, networks: list[str], path: Path) -> None:
 
 
 def show_samples(rows: Rows, path: Path) -> None:
-    shown = [(name, n) for name in (PEER, *TARGETS.values()) for n in sorted(rows[name])]
+    shown = [(name, n) for name in (PEER, PLAIN, *TARGETS.values()) for n in sorted(rows[name])]
     figure, panels = pyplot.subplots(len(shown), figsize=(10, 0.53 * len(shown)), squeeze=False)
     for (panel,), (name, steps) in zip(panels, shown, strict=True):
         panel.imshow(np.concatenate(rows[name][steps]["images"][:SHOWN], axis=1))
         panel.set(xticks=[], yticks=[])
         panel.set_ylabel(f"{name}\n{steps} calls", rotation=0, ha="right", va="center", size=9)
-    figure.subplots_adjust(0.16, 0, 1, 1, hspace=0)
+    figure.subplots_adjust(0.18, 0, 1, 1, hspace=0)
     figure.savefig(path, dpi=125)
 
 
