@@ -42,7 +42,7 @@ _log = logging.getLogger(__name__)
 
 def default_methods(flow: Flow, spatial: bool, budget: float) -> list[CorrectorMethod]:
     if flow.pipeline:
-        # Its error is mostly the solver's, so a corrector gains less than the step that it costs.
+        # A scheduler can hold only moments, which add nothing to the fitted solver.
         return []
     # The denoiser's noise levels suit images. A table gains more from another solver step.
     denoises = spatial and flow.nfe <= _FOR_ONE * budget

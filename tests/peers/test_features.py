@@ -12,6 +12,7 @@ import mmjax
 from mmjax import UserError
 from mmjax.data.dataset import Dataset, Subset
 from mmjax.data.units import Units
+from mmjax.evaluation.natural_images import pretrained_network
 from mmjax.experiment.features import load_features
 from mmjax.nets.inception import resize_as_tensorflow_1
 from mmjax.pretrained import extractors
@@ -84,11 +85,14 @@ def test_only_the_standard_weights_on_50000_images_are_fid(
     assert found["fid"] == found["fd"] > 0
 
 
+def dinov2_input(images, side):
+    large = np.array([Image.fromarray(i).resize((side, side), Image.BICUBIC) for i in images])
+    return nchw((large / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).float()
+
+
 def assert_dinov2_matches(model, name):
     images = pictures(3, 32, 32, 3)
-    large = np.array([Image.fromarray(i).resize((224, 224), Image.BICUBIC) for i in images])
-    x = (large / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-    expected = model(nchw(x).float()).pooler_output
+    expected = model(dinov2_input(images, 224)).pooler_output
     np.testing.assert_allclose(features("dinov2", name, images)[0], expected, atol=1e-4, rtol=1e-4)
 
 
@@ -102,3 +106,16 @@ def test_dinov2_matches(tmp_path, trained_side):
 
 def test_the_default_dinov2_is_the_small_one_on_the_hub():
     assert_dinov2_matches(Dinov2Model.from_pretrained(on_the_hub("facebook/dinov2-small")), "")
+
+
+def test_natural_images_get_the_class_token_and_three_blocks_mean_patch_tokens():
+    model = Dinov2Model.from_pretrained(on_the_hub("facebook/dinov2-small"))
+    images = pictures(3, 8, 8, 1).repeat(4, axis=1).repeat(4, axis=2).repeat(3, axis=3)
+    images[0, 0, :2] = [[0], [255]]
+    out = model(dinov2_input(images, 112), output_hidden_states=True)
+    patches = (torch.layer_norm(out.hidden_states[n][:, 1:], [384]).mean(1) for n in (3, 6, 9))
+    # In other units, and with channels first.
+    states = 7 + nchw(images).numpy() / np.float32(10)
+    network = pretrained_network(mmjax.Flow(lambda t, x: x), states, batch_size=2)
+    expected = torch.stack([out.pooler_output, *patches], dim=1)
+    np.testing.assert_allclose(network(states), expected, atol=1e-3)
