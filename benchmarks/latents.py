@@ -27,13 +27,7 @@ def peak_gb() -> float:
 def measure(side: int, count: int) -> str:
     flow, improve = mmjax.Flow(velocity, shape=(16, side, side), flops=1e12), mmjax.improve
     before, started = peak_gb(), time.process_time()
-    options = {
-        "fit_solver": True,
-        "correctors": [],
-        "solvers": ["euler"],
-        "count": count,
-        "batch_size": 16,
-    }
+    options = {"correctors": ["moments"], "solvers": ["euler"], "count": count, "batch_size": 16}
     sampler = improve(flow, key=jax.random.key(0), budget=4, **options)
     return (
         f"16x{side}x{side}: {peak_gb() - before:.2f} GB, {time.process_time() - started:.0f} "
