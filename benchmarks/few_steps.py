@@ -61,14 +61,20 @@ def exported(sampler: mmjax.Sampler) -> mmjax.DiffusersScheduler:
         return mmjax.DiffusersScheduler.from_pretrained(folder)
 
 
+def shown_series(rows: Rows, network: str) -> Rows:
+    """diffusers' best is the one that was screened in `network`."""
+    series = {PEER: rows[network]} | {name: rows[name] for name in (PLAIN, *TARGETS.values())}
+    return {name: each for name, each in series.items() if each}
+
+
 def plot(rows: Rows, networks: list[str], path: Path) -> None:
     figure, panels = pyplot.subplots(1, len(networks), figsize=(10, 3.4), layout="constrained")
     calls = sorted({steps for series in rows.values() for steps in series})
     for index, (panel, network) in enumerate(zip(panels, networks, strict=True)):
-        for name in filter(rows.get, [PEER, PLAIN, *TARGETS.values()]):
-            steps = sorted(rows[name])
-            kids = np.transpose([rows[name][each]["kid"][index] for each in steps])
-            panel.errorbar(steps, *kids, marker="o", capsize=3, label=name)
+        for label, series in shown_series(rows, network).items():
+            steps = sorted(series)
+            kids = np.transpose([series[each]["kid"][index] for each in steps])
+            panel.errorbar(steps, *kids, marker="o", capsize=3, label=label)
         panel.set(xscale="log", xlabel="Network calls", ylabel=f"KID in {network}", ylim=(0, None))
         panel.set_xticks(calls, calls)
         panel.minorticks_off()
@@ -77,7 +83,7 @@ def plot(rows: Rows, networks: list[str], path: Path) -> None:
 
 
 def show_samples(rows: Rows, path: Path) -> None:
-    shown = [(name, n) for name in (PEER, PLAIN, *TARGETS.values()) for n in sorted(rows[name])]
+    shown = [(name, n) for name in rows for n in sorted(rows[name])]
     figure, panels = pyplot.subplots(len(shown), figsize=(10, 0.53 * len(shown)), squeeze=False)
     for (panel,), (name, steps) in zip(panels, shown, strict=True):
         panel.imshow(np.concatenate(rows[name][steps]["images"][:SHOWN], axis=1))
@@ -107,13 +113,13 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    folder, count = arguments.workdir, arguments.count
+    folder, count, networks = arguments.workdir, arguments.count, arguments.networks
     pipe = diffusers.DDPMPipeline.from_pretrained(arguments.model).to(DEVICE)
     flow = mmjax.from_diffusers(pipe)
     images = np.asarray(read_source(arguments.data).train.examples[: REFERENCE + FITTING])
     reference, fitting = np.split(images, [REFERENCE])
     data = fitting.transpose(0, 3, 1, 2) / np.float32(127.5) - 1
-    scorer = Scorer(pipe.unet, arguments.networks, reference, arguments.batch, folder)
+    scorer = Scorer(pipe.unet, networks, reference, arguments.batch, folder)
     rows: Rows = defaultdict(dict)
 
     def print_row(name: str, calls: int | str, row: dict[str, Any]) -> None:
@@ -138,12 +144,12 @@ def main() -> None:
                 measure(name, name, exported(part), budget)
     stock = dict(stock_schedulers(pipe.scheduler.config))
     stock = {name: stock[name] for name in arguments.stock or stock}
-    for steps in arguments.stock_steps:
-        best = scorer.screen(stock, steps)[0]
-        measure(PEER, best, stock[best], steps)
+    for steps, (index, network) in itertools.product(arguments.stock_steps, enumerate(networks)):
+        best = scorer.screen(stock, steps, index)[0]
+        measure(network, best, stock[best], steps)
     print_row("Real images", "", scorer.real_row(fitting[:count]))
-    plot(rows, arguments.networks, folder / "few_steps.png")
-    show_samples(rows, folder / "few_steps_samples.png")
+    plot(rows, networks, folder / "few_steps.png")
+    show_samples(shown_series(rows, networks[0]), folder / "few_steps_samples.png")
 
 
 if __name__ == "__main__":

@@ -41,12 +41,12 @@ class Scorer:
     def row(self, name: str, scheduler: Any, steps: int, count: int) -> dict[str, Any]:
         return self._scores(self._drawn(name, scheduler, steps, SCORING_SEED, count // self._batch))
 
-    def screen(self, schedulers: dict[str, Any], steps: int) -> list[str]:
-        """Returns the names by their KID in the first network, the best first."""
+    def screen(self, schedulers: dict[str, Any], steps: int, network: int) -> list[str]:
+        """Returns the names by their KID in that network, the best first."""
 
         def kid(name: str, batches: int) -> float:
             drawn = self._drawn(name, schedulers[name], steps, SCREENING_SEED, batches)
-            return kernel_distance(drawn["0"], self._reference["0"])[0]
+            return kernel_distance(drawn[str(network)], self._reference[str(network)])[0]
 
         names, kept = list(schedulers), len(schedulers)
         for batches in SCREENING_BATCHES:
@@ -67,7 +67,7 @@ class Scorer:
         def batch(number: int) -> Images:
             return images[number * self._batch : (number + 1) * self._batch]
 
-        return self._described({"name": name}, batch, len(images) // self._batch, self._extractors)
+        return self._described({"name": name}, batch, len(images) // self._batch)
 
     def _drawn(
         self, name: str, scheduler: Any, steps: int, seed: int, batches: int
@@ -80,15 +80,15 @@ class Scorer:
         # So that a sampler that was fitted anew is drawn anew.
         table = json.dumps(scheduler.config.get("_table"))
         inputs = {"name": name, "steps": steps, "seed": seed, "table": table}
-        extractors = self._extractors[:1] if seed == SCREENING_SEED else self._extractors
-        return self._described(inputs, batch, batches, extractors)
+        return self._described(inputs, batch, batches)
 
     def _described(
-        self, inputs: dict, batch: Callable[[int], Images], batches: int, extractors: Sequence
+        self, inputs: dict, batch: Callable[[int], Images], batches: int
     ) -> dict[str, np.ndarray]:
         def describe(number: int) -> dict[str, np.ndarray]:
             images = batch(number)
-            return {"images": images} | {str(n): each(images) for n, each in enumerate(extractors)}
+            features = {str(n): extract(images) for n, extract in enumerate(self._extractors)}
+            return features | {"images": images}
 
         stage = self._store.stage("images", inputs | {"batch": self._batch})
         parts = [stage.params(f"{n}.safetensors", partial(describe, n)) for n in range(batches)]

@@ -18,6 +18,7 @@ NAMES = sorted(path.stem for path in (ROOT / "configs").glob("*.py"))
 FAMILIES = [
     "cifar_score cifar_classifier cifar_table1 cifar_studies",
     "cifar_guidance",
+    "cifar_short",
     "imagenet64_score",
     "cifar_ddpm cifar_ddpm_improve",
     "fashion_score fashion_improve",
