@@ -166,7 +166,7 @@ class Evaluator:
         described = self.describe(samples)
         if metric == "fd":
             return self.fd(described, self.training)
-        return kernel_distance(described.features, self.training.described.features)[0]
+        return kid_of(described.features, self.training.described.features)
 
     def fingerprint(self) -> np.ndarray:
         """Returns a few values that change with the features and the objective."""

@@ -8,10 +8,11 @@ from jaxtyping import Float
 
 from mmjax.errors import UserError
 from mmjax.evaluation.examples import FEWEST
+from mmjax.evaluation.extraction import batched_extractor
 from mmjax.flows.flow import Flow
 from mmjax.metrics.scaling import channels_last, is_spatial
 from mmjax.pretrained.extractors import dinov2
-from mmjax.training.batching import apply_in_batches, batched_extractor
+from mmjax.training.batching import apply_in_batches
 
 type States = Float[np.ndarray, "count *shape"]
 type Network = Callable[[States], Float[np.ndarray, "count layers width"]]

@@ -13,10 +13,10 @@ from jaxtyping import Float
 from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
 from mmjax.errors import UserError, explaining, look_up
+from mmjax.evaluation.extraction import batched_extractor
 from mmjax.metrics.distances import MAX_KEPT
 from mmjax.pretrained.extractors import FID_SHA256, Extractor, dinov2, inception
 from mmjax.storage.paths import cache_folder
-from mmjax.training.batching import batched_extractor
 from mmjax.training.feature_classifier import feature_classifier
 
 type Rows = Float[np.ndarray, "batch features"]

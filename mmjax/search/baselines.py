@@ -21,7 +21,7 @@ from mmjax.training.progress import progress_bar
 # Its samples are taken as exact. It never evaluates the velocity at t = 1.
 _TEACHER = SamplerSpec.of("midpoint", 32)
 _TEACHER_PATHS = 32
-# For a costly flow: the teacher's paths, and the solvers that get fitted time steps.
+# For a costly flow: the teacher's paths, and the solvers that their accuracy shortlists.
 _FEW_PATHS, _FEW_SOLVERS = 4, 2
 # diffusers' schedulers take custom times for these, so a pipeline's export lists theirs.
 _WITH_CUSTOM_TIMES = ("euler", "dpmpp_2m")
@@ -48,14 +48,16 @@ class Baselines:
     def ranked(
         self, solvers: Sequence[str], budget: float, others: Sequence[SamplerSpec] = ()
     ) -> list[SamplerSpec]:
-        """Returns each solver at the most steps within `budget`, and any `others`, best first."""
+        """Returns each solver at the most steps within `budget`, and any `others`, best first.
+
+        Of a costly flow's solvers, it returns only a shortlist.
+        """
         counts = {name: n for name in solvers if (n := most_steps(name, budget, self._nfe))}
         specs, uniform = list(others), [SamplerSpec.of(*each) for each in counts.items()]
-        with progress_bar(f"plain samplers within {budget:.3g}", "solvers", len(counts)) as bar:
-            best = sorted(uniform, key=self._score)[:_FEW_SOLVERS] if self._costly else uniform
+        uniform = self._shortlist(uniform) if self._costly else uniform
+        with progress_bar(f"plain samplers within {budget:.3g}", "solvers", len(uniform)) as bar:
             for spec in uniform:
-                fitted = spec in best or (self._pipeline and spec.solver in _WITH_CUSTOM_TIMES)
-                specs.append(self._better_grid(spec.solver, spec.steps) if fitted else spec)
+                specs.append(self._better_grid(spec.solver, spec.steps))
                 bar.update()
         finite = (spec for spec in dict.fromkeys(specs) if self._score(spec) < math.inf)
         return sorted(finite, key=self._score)
@@ -77,21 +79,28 @@ class Baselines:
 
     def most_accurate(self, ranked: Sequence[SamplerSpec]) -> SamplerSpec:
         """Returns the sampler whose samples have the least median distance to the teacher's."""
+        return min(ranked, key=self._error) if len(ranked) > 1 else ranked[0]
 
-        def error(spec: SamplerSpec) -> float:
-            def measure() -> dict[str, float]:
-                # The median, because a few paths always end in another mode.
-                return {"error": float(np.median(np.linalg.norm(self._misses(spec), axis=1)))}
+    def _shortlist(self, specs: list[SamplerSpec]) -> list[SamplerSpec]:
+        """A distance to the teacher takes a tenth of the samples that a score does."""
+        errors = sorted(map(self._error, specs))[:_FEW_SOLVERS]
+        # Euler's method is seldom accurate, but its smooth samples may score best on a weak flow.
+        always = _WITH_CUSTOM_TIMES if self._pipeline else ("euler",)
+        return [each for each in specs if self._error(each) in errors or each.solver in always]
 
-            return self._store.record("error", measure, spec.record())["error"]
+    def _error(self, spec: SamplerSpec) -> float:
+        def measure() -> dict[str, float]:
+            # The median, because a few paths always end in another mode.
+            return {"error": float(np.median(np.linalg.norm(self._misses(spec), axis=1)))}
 
         try:
-            return min(ranked, key=error) if len(ranked) > 1 else ranked[0]
+            return self._store.record("error", measure, spec.record())["error"]
         except DivergenceError:
-            return ranked[0]
+            return math.inf
 
     def _better_grid(self, solver: str, steps: int) -> SamplerSpec:
-        return min(self._grids(SamplerSpec.of(solver, steps)), key=self._score)
+        grids = self._grids(SamplerSpec.of(solver, steps))
+        return min(grids, key=self._error if self._costly else self._score)
 
     def _grids(self, uniform: SamplerSpec) -> Iterator[SamplerSpec]:
         def misses(times: Float[np.ndarray, " times"]) -> Float[np.ndarray, " errors"]:

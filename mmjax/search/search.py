@@ -22,7 +22,7 @@ from mmjax.storage.store import Store
 from mmjax.training.batching import DivergenceError
 
 # Raise it when the search changes, so that a workdir's earlier search is not resumed.
-VERSION = 3
+VERSION = 4
 _BACK_OFF = (0.7, 0.5, 0.25)
 _SCORED = ("real", "plain", "corrected")
 _LOSSES = {"objective": "objective", "kid": "validation KID", "fd": "validation FD"}

@@ -29,8 +29,8 @@ type Residuals = Float[np.ndarray, "samples features"]
 type Slopes = Float[np.ndarray, "samples size features"]
 
 _ROUNDS = 8
-# A round has count / (this · steps) samples, so that a fit's time hardly depends on the budget.
-_COUNT_PER_SAMPLE = 6
+# A round has count / (this · steps^1.5) samples, so a fit's time hardly depends on the budget.
+_COUNT_PER_SAMPLE = 3
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 128
 # Of the mean curvature. It holds back changes that the features hardly see.
 _DAMPING = 0.03
@@ -56,7 +56,8 @@ class State(NamedTuple):
 def fitted_solver(search: Search, budget: float, count: int) -> list[SamplerSpec]:
     """Returns the fitted sampler, whose correctors it adds to `search`, unless it diverges."""
     family = _better_start(search, SolverFamily.within(search.problem, budget))
-    samples = np.clip(count // (_COUNT_PER_SAMPLE * family.steps), _FEWEST_SAMPLES, _MOST_SAMPLES)
+    wanted = int(count / (_COUNT_PER_SAMPLE * family.steps**1.5))
+    samples = np.clip(wanted, _FEWEST_SAMPLES, _MOST_SAMPLES)
 
     def differences(changes: Changes, sign: int, number: int) -> tuple[Residuals, Slopes]:
         solver = SharedNoiseSolver(family, f"round {number} {sign}", samples // 2)

@@ -6,19 +6,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 from jaxtyping import Float, PyTree
 
 from mmjax.data.dataset import Examples
 from mmjax.data.units import Units
-from mmjax.devices import on_own_devices, padded_rows, round_up_to_devices, split_over
+from mmjax.devices import padded_rows, round_up_to_devices, split_over
 from mmjax.errors import UserError
 from mmjax.fields import Batch
-from mmjax.pretrained.extractors import Extractor, Images
 from mmjax.processes import from_all
 from mmjax.training.progress import progress_bar
-
-_IMAGES_A_DEVICE = {"cpu": 4}
 
 
 class DivergenceError(UserError):
@@ -60,27 +56,6 @@ def finite(values: np.ndarray) -> np.ndarray:
 def equal_batch_size(count: int, limit: int) -> int:
     """Returns the batch size within `limit` that covers `count` rows with the least padding."""
     return -(-count // -(-count // limit))
-
-
-def batched_extractor(extractor: Extractor) -> Callable[[Images], np.ndarray]:
-    """Returns the map from any number of images to their features."""
-    network = Partial(_apply, on_own_devices(extractor.network))
-    limit = _IMAGES_A_DEVICE.get(jax.default_backend(), 64) * jax.device_count()
-
-    def extract(images: Images) -> np.ndarray:
-        size = equal_batch_size(len(images), limit)
-        # Prepared in parts, because a resized image may be 800 times as large.
-        parts = (extractor.prepare(images[n : n + size]) for n in range(0, len(images), size))
-        return np.concatenate([next(map_batches(network, part, batch_size=size)) for part in parts])
-
-    return extract
-
-
-@jax.jit
-def _apply(network: Partial, images: jax.Array) -> jax.Array:
-    # Accelerators would otherwise round enough to move the figures.
-    with jax.default_matmul_precision("highest"):
-        return network(images)
 
 
 def sample_batches(

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -21,12 +22,14 @@ from mmjax.evaluation.evaluator import Evaluator
 from mmjax.evaluation.examples import Examples
 from mmjax.sampling.source import SourceDistribution
 from mmjax.sampling.spec import SamplerSpec
+from mmjax.search.baselines import Baselines, most_steps
 from mmjax.search.problem import Counts, Problem
 from mmjax.search.solver_family import SolverFamily
 from mmjax.search.solver_fit import SharedNoiseSolver, State, gauss_newton_step
-from mmjax.search.trials import SharedNoise
+from mmjax.search.trials import SharedNoise, read_trials
 from mmjax.solvers.adams_bashforth import FittedAdamsBashforth
-from tests.helpers import MEAN, STD, gaussian_velocity
+from mmjax.storage.store import Store
+from tests.helpers import MEAN, STD, gaussian_path, gaussian_velocity
 
 KEY, FRESH = jax.random.split(jax.random.key(0))
 FLOW = mmjax.Flow(gaussian_velocity, shape=(2,), flops=1e8)
@@ -197,3 +200,18 @@ def test_with_a_network_the_check_asks_for_a_gain_in_its_kid():
 
     assert measured(lambda x: x[:, None, :1]).objection == ""
     assert measured(lambda x: x[:, None, 1:]).objection == "its gain is within the error"
+
+
+def test_of_a_costly_flow_only_euler_and_the_two_most_accurate_solvers_are_scored(tmp_path):
+    problem = problem_of(mmjax.Flow(gaussian_velocity, flops=1e10))
+    problem = replace(problem, counts=Counts(32, 32, 32))
+    baselines = Baselines(problem, Evaluator(problem.data, problem.data, None, 64), Store(tmp_path))
+    solvers, x0 = ["euler", "heun", "ab2", "midpoint"], normal(64, 2)
+
+    def error(solver):
+        x = mmjax.sample(gaussian_velocity, x0, solver=solver, steps=most_steps(solver, 4, 1))
+        return np.abs(x - gaussian_path(1, x0)).mean()
+
+    ranked = baselines.ranked(solvers, 4)
+    assert {spec.solver for spec in ranked} == {"euler", *sorted(solvers, key=error)[:2]}
+    assert len(read_trials(tmp_path / "baselines")) == 3
