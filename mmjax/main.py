@@ -98,6 +98,10 @@ def _run(flags: argparse.Namespace) -> None:
 
 
 def _generate(flags: argparse.Namespace) -> None:
+    if typed := vars(flags).pop("observation"):
+        if not all("=" in each for each in typed):
+            raise UserError("Write each value of --observation as COLUMN=VALUE.")
+        flags.given = dict(each.split("=", 1) for each in typed)
     print(f"Wrote {mmjax.generate(**_options(flags)):,} samples to {flags.out}")
 
 
@@ -169,6 +173,11 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     generate.add_argument("--label", help="the class, for a run that knows classes")
     generate.add_argument("--images", help="a data source, for a sliced flow that inpaints")
     generate.add_argument("--source", help="a data source to start from, for a flow from data")
+    conditions = generate.add_mutually_exclusive_group()
+    conditions.add_argument("--given", help="a table of values of the run's condition columns")
+    conditions.add_argument(
+        "--observation", nargs="+", metavar="COLUMN=VALUE", help="or one value for each of them"
+    )
     generate.add_argument("--overwrite", action="store_true", help="replace an existing file")
 
     invert = commands.add_parser("invert", help="find examples' noise and their likelihood")
@@ -240,6 +249,7 @@ def _parser(config_flags: set[str]) -> argparse.ArgumentParser:
     compare.add_argument(
         "--id-columns", nargs="+", default=(), help="the reference's, to leave out"
     )
+    compare.add_argument("--category-columns", nargs="+", default=(), help="as in a run's data")
     compare.add_argument(
         "--pixel-range", nargs=2, type=float, default=(), help="both sides' black and white"
     )

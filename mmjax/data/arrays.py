@@ -1,5 +1,6 @@
 """NumPy's .npy and .npz files, and the rules that turn an array into examples."""
 
+import json
 import logging
 import shutil
 import tempfile
@@ -10,12 +11,13 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float, Real
 
-from mmjax.data.classes import check_spellings
+from mmjax.data.classes import category_indices, check_spellings
 from mmjax.data.dataset import Dataset, Examples, Source, in_batches
 from mmjax.data.mapped import IN_MEMORY_BYTES, check_expansion, joined
 from mmjax.data.pixels import CHANNELS, NotImagesError, as_uint8, channels_last, infer_pixel_range
 from mmjax.data.reading import Reading, images_like
 from mmjax.errors import UserError, look_up
+from mmjax.storage.samples import CATEGORIES
 
 _EXAMPLE_KEYS = ("samples", "images", "examples", "x_train", "x", "data")
 _LABEL_KEYS = ("labels", "y_train", "y")
@@ -61,20 +63,39 @@ def read_npz(path: Path, reading: Reading) -> Source:
         # Images that `generate` wrote are read as saved, whatever the data's settings.
         generated = examples == "samples" and array.dtype == np.uint8 and array.ndim == 4
         as_saved = generated and array.shape[3] in CHANNELS
-        return as_dataset(array, classes, Reading(channels="last") if as_saved else reading)
+        reading = Reading(channels="last") if as_saved else reading
+        return as_dataset(array, classes, reading, allow_empty=CATEGORIES in saved_as)
 
     train = read(keys[0], labels, reading)
     like_train = reading._replace(images=images_like(train.images, train.examples.shape[1:]))
     source = Source(train, read("x_test", "y_test", like_train) if "x_test" in saved_as else None)
-    if keys != ["samples"] or "columns" not in saved_as:
+    if keys != ["samples"]:
         return source
-    names, wanted = read_member(path, saved_as["columns"]).tolist(), list(reading.columns)
-    if not any(wanted) or wanted == names:
-        return source._replace(columns=tuple(names))
-    index_of = {name: index for index, name in enumerate(names)}
-    indices = [look_up(index_of, name, "column") for name in wanted]
-    rows = _converted(source.train.examples, lambda batch: batch[:, indices])
-    return Source(source.train._replace(examples=rows), columns=tuple(wanted))
+    if "columns" in saved_as:
+        source = source._replace(columns=tuple(read_member(path, saved_as["columns"]).tolist()))
+    if CATEGORIES in saved_as:
+        categories = json.loads(read_member(path, saved_as[CATEGORIES]).item())
+        source = source._replace(categories=categories)
+    return _like_other_source(source, reading)
+
+
+def _like_other_source(source: Source, reading: Reading) -> Source:
+    """Gives generated rows the order of columns and of categories that `reading` has."""
+    names, wanted, categories = source.columns, tuple(reading.columns), source.categories
+    rows = source.train.examples
+    if names and any(wanted) and wanted != names:
+        index_of = {name: index for index, name in enumerate(names)}
+        indices = [look_up(index_of, name, "column") for name in wanted]
+        rows, names = _converted(rows, lambda batch: batch[:, indices]), wanted
+        categories = [categories[index] for index in indices if categories]
+    if reading.categories and len(categories) == len(reading.categories):
+        rows, categories = np.array(rows), list(categories)
+        for index in (index for index, own in enumerate(categories) if own):
+            own, filled = categories[index], ~np.isnan(rows[:, index])
+            new, categories[index] = category_indices(own, reading.categories[index])
+            rows[filled, index] = new[rows[filled, index].astype(int)]
+    train = source.train._replace(examples=rows)
+    return source._replace(train=train, columns=names, categories=categories)
 
 
 def read_member(path: Path, key: str) -> np.ndarray:
@@ -97,10 +118,12 @@ def as_dataset(
     labels: np.ndarray | None = None,
     reading: Reading = _DEFAULT_READING,
     names: Sequence[str] = (),
+    allow_empty: bool = False,
 ) -> Dataset:
     """Reads an array as uint8 images, or else as float32 in its own shape.
 
-    `names` are the names of the columns, for error messages.
+    `names` are the names of the columns, for error messages. With `allow_empty`, NaN is an empty
+    cell of a table.
     """
     if array.dtype.kind not in "biuf" or array.ndim == 0 or array.size == 0:
         raise UserError(
@@ -124,11 +147,13 @@ def as_dataset(
             # Integers, or a setting that is for images, suggest that images were meant.
             if array.dtype.kind != "f" or reading.images or reading.pixel_range or reading.channels:
                 raise
-    return Dataset(_floats(array[:, None] if array.ndim == 1 else array, names), labels)
+    array = array[:, None] if array.ndim == 1 else array
+    return Dataset(_floats(array, names, allow_empty), labels)
 
 
-def _floats(array: np.ndarray, names: Sequence[str]) -> Examples:
-    if np.abs(_finite_range(array)).max() >= _OVERFLOW:
+def _floats(array: np.ndarray, names: Sequence[str], allow_empty: bool) -> Examples:
+    filled = np.where(np.isnan(array), 0, array) if allow_empty else array
+    if np.abs(_finite_range(filled)).max() >= _OVERFLOW:
         raise UserError("it holds values too large for float32. Change their units.")
     if array.dtype == np.float32:
         return array
@@ -175,12 +200,13 @@ def _check_rounding(rows: Real[np.ndarray, "count features"], names: Sequence[st
     """
     low, high = np.full(rows.shape[1], np.inf), np.full(rows.shape[1], -np.inf)
     for batch in in_batches(rows):
-        low, high = np.minimum(low, batch.min(axis=0)), np.maximum(high, batch.max(axis=0))
+        low, high = np.fmin(low, np.fmin.reduce(batch)), np.fmax(high, np.fmax.reduce(batch))
     size, span = np.maximum(-low, high), high - low
     narrow = (span > _FLOAT64_NOISE * size) & (size / _LARGEST_EXACT > _HARMLESS * span)
     notes = []
     for column in np.flatnonzero(narrow | (size > _LARGEST_EXACT)).tolist():
         values = rows[:, column].astype(float)
+        values = values[~np.isnan(values)]
         if not len(changed := _changed_by_float32(values)):
             continue
         errors = np.abs(changed - changed.astype(np.float32))

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from mmjax.data.dataset import Subset
 from mmjax.errors import UserError
@@ -66,6 +66,16 @@ def check_spellings(names: Sequence[str]) -> None:
                 f"the labels {other!r} and {name!r} may be one class. Spell them the same if they "
                 "are, and otherwise give them names that differ more."
             )
+
+
+def category_indices(
+    texts: Sequence[str], known: Sequence[str]
+) -> tuple[Float[np.ndarray, " texts"], tuple[str, ...]]:
+    """Returns each text's index, or NaN for "", and the `known` names followed by any new ones."""
+    names = (*known, *sorted(set(texts) - {"", *known}))
+    check_spellings(names)
+    index_of = {name: index for index, name in enumerate(names)}
+    return np.array([index_of.get(text, np.nan) for text in texts], float), names
 
 
 def _labels(data: Subset) -> Int[np.ndarray, " count"]:

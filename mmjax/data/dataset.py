@@ -1,7 +1,7 @@
 """Data sets in the user's units, and subsets of them that need not fit in memory."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ class Dataset(NamedTuple):
 
     Attributes:
         examples: uint8 images [count, height, width, channels], or float32 [count, *shape].
+            In a table, an empty cell is NaN, and text is its index in the column's sorted texts.
         labels: [count], the class of each example. None if the source has no classes.
 
     Example:
@@ -40,12 +41,16 @@ class Dataset(NamedTuple):
 
 
 class Source(NamedTuple):
-    """What a reader returns: the data, any test split, and the names of columns and labels."""
+    """What a reader returns: the data, any test split, and the names of columns and labels.
+
+    If a table has columns of text, `categories` has the names that each column's cells index.
+    """
 
     train: Dataset
     test: Dataset | None = None
     columns: tuple[str, ...] = ()
     label_names: tuple[str, ...] = ()
+    categories: Sequence[Sequence[str]] = ()
 
     @classmethod
     def cut(cls, whole: Dataset, training: int) -> "Source":

@@ -13,6 +13,8 @@ from mmjax.errors import UserError
 
 # The prefix of the text that stands for a workbook's formula that has no computed value.
 UNCOMPUTED = "#UNCOMPUTED!"
+# What stands for a missing number, in lower case.
+EMPTY = ("", "na", "n/a", "nan", "null", "none", "?")
 # The decimal mark and the thousands separator of each convention.
 _MARKS = {"point": (".", ","), "comma": (",", ".")}
 _CLEANUPS = [

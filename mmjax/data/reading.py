@@ -19,10 +19,12 @@ class Reading(NamedTuple):
         sheet: The sheet of a workbook to read, by name or by number from 1.
         id_columns: A table's columns to leave out, by name or by number from 1.
         label_column: A table's column of classes.
+        category_columns: A table's columns to read as categories, even if they hold numbers.
         header: "yes" or "no": whether a first row of numbers holds the column names.
         decimal: "point" or "comma": a table's decimal mark.
         columns: The column names of another source, to select in that order. Each is "" if that
             source has no header.
+        categories: That source's categories in each of those columns, which keep their indices.
     """
 
     image_size: int | None = None
@@ -34,9 +36,11 @@ class Reading(NamedTuple):
     sheet: str | int = ""
     id_columns: Sequence[str | int] = ()
     label_column: str | int = ""
+    category_columns: Sequence[str | int] = ()
     header: str = ""
     decimal: str = ""
     columns: Sequence[str] = ()
+    categories: Sequence[Sequence[str]] = ()
 
 
 _CHOICES = {
@@ -58,8 +62,14 @@ def checked_reading(**options: Any) -> Reading:
         raise UserError(f"data.pixel_range must be the values of black and white, not {ends}.")
     if reading.images == "no" and (reading.pixel_range or reading.channels):
         raise UserError("data.pixel_range and data.channels are for images, but data.images=no.")
-    ids = reading.id_columns
-    return reading._replace(id_columns=(ids,) if isinstance(ids, str | int) else tuple(ids))
+    return reading._replace(
+        id_columns=_as_tuple(reading.id_columns),
+        category_columns=_as_tuple(reading.category_columns),
+    )
+
+
+def _as_tuple(columns: Sequence[str | int] | int) -> tuple[str | int, ...]:
+    return (columns,) if isinstance(columns, str | int) else tuple(columns)
 
 
 def columns_like(names: Sequence[str], shape: tuple[int, ...]) -> Sequence[str]:

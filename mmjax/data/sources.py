@@ -56,7 +56,7 @@ def load_data(source: str | Path, split: str | None = None, **options: Any) -> D
         split: "train", "validation" or "test". By default, all examples in the source's order.
         **options: The `data` settings that say how to read the source: `image_size`, `crop`,
             `max_side`, `images`, `pixel_range`, `channels`, `sheet`, `id_columns`, `label_column`,
-            `header` and `decimal`.
+            `category_columns`, `header` and `decimal`.
 
     Returns:
         A `Dataset` of uint8 images [count, height, width, channels] or float32 [count, *shape],
@@ -94,10 +94,12 @@ def read_source(source: str | Path, **options: Any) -> Source:
         except _READ_ERRORS as error:
             raise UserError(f"Cannot read {path}: {error}") from None
     for_tables = reading.sheet or reading.id_columns or reading.label_column
+    for_tables = for_tables or reading.category_columns
     is_table = path.name.lower().endswith(_TABLES)
     if for_tables and not (is_table or reading.columns):
         raise UserError(
-            f"data.sheet, data.id_columns and data.label_column are for tables, not {source}."
+            "data.sheet, data.id_columns, data.label_column and data.category_columns are for "
+            f"tables, not {source}."
         )
     if reading.images == "no" and found.train.images:
         raise UserError(

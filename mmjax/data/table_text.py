@@ -17,7 +17,7 @@ from bs4.dammit import UnicodeDammit
 from jaxtyping import Float
 
 from mmjax.data import workbooks
-from mmjax.data.numbers import is_error, looks_like_a_number
+from mmjax.data.numbers import EMPTY, is_error, looks_like_a_number
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
 
@@ -30,7 +30,7 @@ _AMBIGUOUS = re.compile(r"(-?\d++,\d++[\r\n]*+)++")
 # The first non-empty rows of a file, by the number of the line on which each ends.
 type FirstRows = dict[int, list[str]]
 
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf"}
+_MISSING = {*filter(None, EMPTY), "inf", "-inf"}
 # A first row may be a header if it has a pattern that under this fraction of the other rows have.
 _RARE = 0.05
 
@@ -167,7 +167,12 @@ def _find_header(rows: FirstRows, reading: Reading) -> tuple[list[str], int]:
     later = list(values.values())[len(rows) // 2 :]
     numeric = {n for n in range(width) if 2 * sum(n in row for row in later) > len(later)}
     if not numeric:
-        raise UserError("it has no column of numbers.")
+        full = [line for line, row in rows.items() if len(row) == width and all(row)]
+        if full and (reading.header == "yes" or any(reading.columns)):
+            return rows[full[0]], full[0] + 1
+        raise UserError(
+            "it has no column of numbers. If it is categories below a header, set data.header=yes."
+        )
     first = next(line for line in rows if 2 * len(values[line] & numeric) >= len(numeric))
     if reading.header == "no":
         return [], first

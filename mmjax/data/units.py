@@ -1,11 +1,12 @@
 """The normalisation between the user's examples and the space that a flow works in."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike, Float, Float32
 
+from mmjax.data.columns import Table
 from mmjax.data.dataset import Examples, Subset
 from mmjax.errors import UserError
 
@@ -19,6 +20,7 @@ class Units:
     """example = centre + scale · x, or expm1(centre + scale · x) with `log1p`.
 
     `centre` and `scale` are nested lists that broadcast to `shape`. Images are rounded to uint8.
+    A `table`, which transforms each column of rows, takes the place of that map.
     """
 
     shape: tuple[int, ...]
@@ -26,6 +28,11 @@ class Units:
     scale: tuple[Any, ...]
     log1p: bool = False
     images: bool = False
+    table: Table | None = None
+
+    @classmethod
+    def of_table(cls, table: Table) -> "Units":
+        return cls((len(table.columns),), (0.0,), (1.0,), table=table)
 
     @classmethod
     def fit(cls, data: Subset, standardise: bool, log1p: bool = False) -> "Units":
@@ -44,16 +51,35 @@ class Units:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Units":
+        if "table" in record:
+            return cls.of_table(Table.from_record(record["table"]))
         shape, centre, scale = (tuple(record[key]) for key in ("shape", "centre", "scale"))
         images = record.get("images", len(shape) == 3)
         return cls(shape, centre, scale, record.get("log1p", False), images)
 
     def record(self) -> dict[str, Any]:
+        if self.table:
+            return {"shape": self.shape, "table": self.table.record()}
         # Stages are named by this record, in which three axes mean images unless it says otherwise.
-        record = {key: value for key, value in asdict(self).items() if value and key != "images"}
+        record = {key: value for key, value in vars(self).items() if value and key != "images"}
         return record | ({"images": False} if len(self.shape) == 3 and not self.images else {})
 
+    @property
+    def encoded_shape(self) -> tuple[int, ...]:
+        return (self.table.width(self.table.generated),) if self.table else self.shape
+
+    @property
+    def condition_width(self) -> int:
+        return self.table.width(self.table.given) if self.table else 0
+
+    def conditions(self, examples: Examples) -> Float32[np.ndarray, "batch width"] | None:
+        """Returns the coordinates of the columns that the flow is given, if there are any."""
+        table = self.table
+        return table.encode(examples, table.given) if table and table.given else None
+
     def encode(self, examples: Examples) -> Float32[np.ndarray, "batch *shape"]:
+        if self.table:
+            return self.table.encode(examples, self.table.generated)
         if self.log1p:
             if examples.min() < 0:
                 raise UserError(f"data.log1p is for values from 0 up, not {examples.min():g}.")
@@ -63,6 +89,8 @@ class Units:
         return (examples - np.array(self.centre, np.float32)) / np.where(scale, scale, 1)
 
     def decode(self, x: Float[ArrayLike, "batch *shape"]) -> Examples:
+        if self.table:
+            return self.table.decode(np.asarray(x), self.table.generated)
         centre, scale = np.array(self.centre, np.float32), np.array(self.scale, np.float32)
         values = np.asarray(x) * scale + centre
         if self.log1p:

@@ -1,14 +1,17 @@
 """Everything that can be checked before long work begins."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from mmjax.data.classes import ClassList, are_indices
+from mmjax.data.dataset import Source
 from mmjax.data.splits import Splits
 from mmjax.errors import UserError, explaining
 from mmjax.evaluation.examples import FEWEST
+from mmjax.experiment.autoconfig import AUTO
 from mmjax.experiment.config.defaults import NETWORKS
 from mmjax.experiment.context import class_count, is_conditional
 from mmjax.experiment.correctors import steps_of
@@ -16,6 +19,7 @@ from mmjax.experiment.features import check_size
 from mmjax.experiment.pretrained import LoadedFlow, fingerprint_classes
 from mmjax.experiment.rules import check_values
 from mmjax.experiment.search import is_tuned
+from mmjax.experiment.tables import column_indices
 from mmjax.flows.fingerprint import fingerprint
 from mmjax.pretrained.families import UserFlow
 from mmjax.sampling.presets import PRESETS
@@ -74,10 +78,25 @@ def _check_conditions(config: ConfigDict) -> None:
         raise UserError(
             "A flow that starts from flow.source takes no classes. Fit one for each class."
         )
+    if config.data.condition_columns:
+        _check_condition_columns(config)
     if config.sampler.guidance_scale != 1 and not (flow.conditional and flow.label_dropout):
         raise UserError(
             "sampler.guidance_scale needs flow.conditional=true, and a flow.label_dropout above 0."
         )
+
+
+def _check_condition_columns(config: ConfigDict) -> None:
+    refused = {
+        "method=swf": config.method == "swf",
+        "flow.conditional (name that column among them)": config.flow.conditional,
+        "correctors (set improve.correctors)": config.correctors,
+        "studies": config.studies,
+        # Matching by distance would pair each condition with only a part of the noise.
+        "any flow.coupling but independent": config.flow.coupling not in ("independent", AUTO),
+    }
+    for setting in (setting for setting, is_set in refused.items() if is_set):
+        raise UserError(f"data.condition_columns can't be used with {setting}.")
 
 
 def check_data(config: ConfigDict, splits: Splits, source: Splits | None) -> None:
@@ -100,6 +119,8 @@ def check_data(config: ConfigDict, splits: Splits, source: Splits | None) -> Non
         raise UserError(
             f"improve needs {FEWEST} or more validation examples. Raise data.validation_fraction."
         )
+    if trains_flow and config.flow.validate_every and not len(validation):
+        raise UserError("flow.validate_every needs a data.validation_fraction above 0.")
     if source:
         _check_source(config, splits, source)
     if is_conditional(config, *config.correctors):
@@ -171,10 +192,14 @@ def check_flow(
 
 
 def check_meaning(
-    config: ConfigDict, columns: Sequence[str], class_names: Sequence[str], loaded: LoadedFlow
+    config: ConfigDict, data: Source, class_names: Sequence[str], loaded: LoadedFlow
 ) -> None:
     """Checks that columns and classes stand for what they did in the run that a flow is from."""
-    sides = {"columns": (loaded.columns, columns)}
+    sides: dict[str, tuple[Sequence[Any], Sequence[Any]]] = {
+        "columns": (loaded.columns, data.columns)
+    }
+    if loaded.units and loaded.units.table:
+        _check_table(config, data, loaded)
     if config.flow.conditional:
         sides["classes"] = loaded.class_names, class_names
     for what, (then, now) in sides.items():
@@ -186,6 +211,18 @@ def check_meaning(
             )
     if config.data.log1p and loaded.units and not loaded.units.log1p:
         raise UserError(f"{config.flow.pretrained} was trained without data.log1p. Turn it off.")
+
+
+def _check_table(config: ConfigDict, data: Source, loaded: LoadedFlow) -> None:
+    """The flow's own transforms are used, so they must suit this data."""
+    assert loaded.units
+    assert loaded.units.table
+    name, table = config.flow.pretrained, loaded.units.table
+    if list(map(list, loaded.categories)) != list(map(list, data.categories)):
+        raise UserError(f"{name} knows other categories than {config.data.source} has.")
+    key, count = "data.condition_columns", len(table.columns)
+    if tuple(column_indices(key, config[key], data.columns, count)) != table.given:
+        raise UserError(f"Set {key} as it was for {name}.")
 
 
 def _check_use(config: ConfigDict, classes: int, loaded: LoadedFlow) -> None:

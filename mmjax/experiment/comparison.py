@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from mmjax.data.columns import Table
 from mmjax.data.dataset import Subset
 from mmjax.data.reading import columns_like, images_like
 from mmjax.data.sources import read_source
@@ -10,7 +11,8 @@ from mmjax.data.splits import split_source
 from mmjax.data.units import Units
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.features import FEATURES, PIXELS, check_size, load_features
-from mmjax.experiment.metrics import ReferenceSet, find_copies
+from mmjax.experiment.metrics import ReferenceSet, c2st_of, find_copies
+from mmjax.experiment.tables import MOST_ROWS, has_empty_cells
 from mmjax.metrics.distances import MAX_KEPT
 from mmjax.metrics.neighbours import precision_and_recall
 from mmjax.metrics.scaling import fit_scaling
@@ -38,7 +40,8 @@ def compare(
         **options: How to read both, as in `load_data`. `crop` is for the reference alone.
 
     Returns:
-        `fd`, `kid`, `kid_se`, `precision`, `recall`, `swd`, `copies`, and the `protocol`.
+        `fd`, `kid`, `kid_se`, `precision`, `recall`, `swd`, `copies`, for rows `c2st`, and the
+        `protocol`.
 
     Example:
         >>> mmjax.compare("samples.npz", "digits", split="test")["fd"]  # doctest: +SKIP
@@ -48,7 +51,7 @@ def compare(
     shape = source.train.examples.shape[1:]
     columns, images = columns_like(source.columns, shape), images_like(source.train.images, shape)
     of_samples = options | {"crop": None, "columns": columns, "images": images}
-    drawn = Subset.whole(read_source(samples, **of_samples).train)
+    drawn = Subset.whole(read_source(samples, **of_samples, categories=source.categories).train)
     splits = split_source(source)
     real = look_up(splits._asdict(), split, "split") if split else Subset.whole(source.train)
     if drawn.example_shape != real.example_shape:
@@ -60,20 +63,33 @@ def compare(
     if min(len(drawn), len(real)) < 2:
         raise UserError(f"Each side needs 2 examples or more, not {len(drawn)} and {len(real)}.")
     check_size(features, real.example_shape, max(len(drawn), len(real)))
-    units = Units.fit(real, standardise=False)
-    reference_set = ReferenceSet(real, load_features(features, str(weights), splits.train, units))
     # Whichever split is the reference, copies are of what a model could have been trained on.
     train = splits.train if split else real
-    _, nearest = find_copies(drawn, train, Units.fit(train, standardise=True))
+    sides = [side.dataset.examples for side in (real, drawn)]
+    if source.categories or any(map(has_empty_cells, sides)):
+        # Categories and empty cells have no units of their own to be measured in.
+        rows, every_column = real.at_most(MOST_ROWS)[:], range(shape[0])
+        table = Table.fit(rows, source.categories, unbounded=every_column)
+        units = standardised = Units.of_table(table)
+    else:
+        units, standardised = Units.fit(real, standardise=False), Units.fit(train, standardise=True)
+    reference_set = ReferenceSet(real, load_features(features, str(weights), splits.train, units))
+    _, nearest = find_copies(drawn, train, standardised)
     metrics, protocol = reference_set.metrics(drawn), reference_set.protocol | {"count": len(drawn)}
     if not units.images:
-        metrics |= _standardised_precision_and_recall(drawn, real)
+        metrics |= _standardised_precision_and_recall(drawn, real, units)
+    if len(shape) == 1:
+        metrics["c2st"] = c2st_of(drawn, real)
     return metrics | {"copies": nearest.copies, "protocol": protocol}
 
 
-def _standardised_precision_and_recall(samples: Subset, reference: Subset) -> dict[str, float]:
+def _standardised_precision_and_recall(
+    samples: Subset, reference: Subset, units: Units
+) -> dict[str, float]:
     """In a table's own units, its widest column alone would decide which rows are neighbours."""
     count = min(len(samples), len(reference), MAX_KEPT)
-    ours, real = (side.at_most(count)[:].reshape(count, -1) for side in (samples, reference))
+    ours, real = (
+        units.encode(side.at_most(count)[:]).reshape(count, -1) for side in (samples, reference)
+    )
     precision, recall = precision_and_recall(*map(fit_scaling(real).encode, (ours, real)))
     return {"precision": precision, "recall": recall}

@@ -1,6 +1,6 @@
 """What every stage of a run is given."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -61,7 +61,7 @@ class Context:
     Attributes:
         classes: Present if the flow or a corrector is conditioned on them.
         source: The data that the flow starts from, if not from noise.
-        names: The names that the data gives its columns or its labels.
+        names: The names that the data gives its columns, its categories or its labels.
         latent_flow: The user's flow, if it works on latents, which it then encodes.
     """
 
@@ -73,7 +73,7 @@ class Context:
     tuning_features: Features
     classes: ClassList | None = None
     source: Splits | None = None
-    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    names: dict[str, Sequence[Any]] = field(default_factory=dict)
     latent_flow: Flow | None = None
 
     @property
@@ -84,6 +84,10 @@ class Context:
     def shape(self) -> tuple[int, ...]:
         """The shape of one `x` that the velocity takes."""
         return self.latents(self.units.encode(self.splits.train[:1])).shape[1:]
+
+    @property
+    def is_table(self) -> bool:
+        return bool(self.units.table) or "columns" in self.names
 
     @cached_property
     def training_examples(self) -> Examples:
@@ -100,6 +104,8 @@ class Context:
         """Returns up to `count` examples in the flow's units, mirrored too with `flip`."""
         part = part.at_most(count)
         x = self.units.encode(part[:])
+        if self.units.condition_width:
+            return Examples(x, self.units.conditions(part[:]))
         x = np.concatenate([x, x[:, :, ::-1]]) if flip else x
         return Examples(x, np.resize(self.classes.indices(part), len(x)) if self.classes else None)
 
@@ -121,6 +127,8 @@ class Context:
 
     def starts(self, split: str, count: int) -> Starts:
         """Returns where `count` samples start. A source gives each point of its `split` once."""
+        if self.units.condition_width:
+            return Starts(SourceDistribution(None, self.training_examples.cond), count, {})
         conditions = self.classes and self.classes.population()
         if not self.source:
             return Starts(SourceDistribution(None, conditions), count, {})

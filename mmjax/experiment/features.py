@@ -46,10 +46,11 @@ class Features:
 
 
 def pixel_features(units: Units) -> Features:
-    return Features(
-        {"features": PIXELS},
-        lambda batches: (units.encode(batch).reshape(len(batch), -1) for batch in batches),
-    )
+    def rows(batch: Examples) -> Rows:
+        x, conditions = units.encode(batch).reshape(len(batch), -1), units.conditions(batch)
+        return x if conditions is None else np.hstack([x, conditions])
+
+    return Features({"features": PIXELS}, partial(map, rows))
 
 
 def check_size(name: str, shape: tuple[int, ...], count: int) -> None:

@@ -1,5 +1,6 @@
 """The flow's stage: training a flow from its config section, or taking in a pretrained one."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from jaxtyping import PyTree, UInt8
 from ml_collections import ConfigDict
 
 from mmjax.data.batches import examples_at, rows_at
+from mmjax.data.dataset import Subset
 from mmjax.devices import on_own_devices
 from mmjax.experiment.context import Context, Trained, base_spec, class_count
 from mmjax.experiment.pretrained import fingerprint_classes
@@ -29,8 +31,11 @@ from mmjax.pretrained.network import NetworkFlow
 from mmjax.processes import by_leader
 from mmjax.training.loop import Batches, train
 from mmjax.training.step import Loss, TrainConfig, Trainer
+from mmjax.training.validation import Validation
 
 _PREVIEWS = 32
+# Each held-out example is paired with several noises, up to this many pairs and numbers in all.
+_VALIDATION_PAIRS, _VALIDATION_NUMBERS = 8_192, 2**19
 _KINDS = {"target": "FM", "variance_preserving": "VP-CFM", "schrodinger_bridge": "SB-CFM"}
 
 
@@ -43,6 +48,7 @@ def flow_stage(run: Context, flow: NetworkFlow | UserFlow | None) -> Path:
     data |= {"units": run.units.record()} | in_use(
         labels=run.config.flow.conditional and run.labels_digest(),
         source=run.source and run.source.train.digest(),
+        validation=_validation_inputs(run),
     )
     inputs = _identity(run, flow) | {"seed": run.config.seed, "data": data}
     return run.store.stage("flow", inputs, announce=True).folder
@@ -54,7 +60,8 @@ def flow_name(config: ConfigDict, folder: Path) -> str:
 
 def fit_flow(run: Context, folder: Path) -> Trained:
     section, units = run.config.flow, run.units
-    net = build_network(section.net, class_count(run.config, "flow", run.classes))
+    classes = class_count(run.config, "flow", run.classes)
+    net = build_network(section.net, classes, units.condition_width)
     source = run.starts("train", _PREVIEWS).source
 
     def preview(weights: PyTree) -> UInt8[np.ndarray, "height width channels"]:
@@ -63,15 +70,17 @@ def fit_flow(run: Context, folder: Path) -> Trained:
         return mosaic(units.decode(np.nan_to_num(sampler(jax.random.key(0), _PREVIEWS))))
 
     loss = partial(flow_loss, **_path(section))
+    trainer = build_trainer(section, net, units.encoded_shape, loss, run.seed("flow"))
     weights = train(
-        build_trainer(section, net, units.shape, loss, run.seed("flow")),
-        _pairs(run, partial(couple, coupling=section.coupling, **_coupling(section))),
+        trainer,
+        _pairs(run, run.splits.train),
         directory=folder,
         name="flow",
         preview=preview if units.images else None,
+        validation=_validation(run, trainer) if section.validate_every else None,
     )
     kind = _KINDS.get(section.path, "I-CFM" if section.coupling == "independent" else "OT-CFM")
-    return _trained(run.config, NetworkFlow(kind, net, weights, units.shape), folder)
+    return _trained(run.config, NetworkFlow(kind, net, weights, units.encoded_shape), folder)
 
 
 def import_flow(run: Context, flow: NetworkFlow | UserFlow, folder: Path) -> Trained:
@@ -125,10 +134,27 @@ def _coupling(section: ConfigDict) -> dict[str, Any]:
     return {"epsilon": section.sinkhorn_epsilon}
 
 
-def _pairs(run: Context, pair: Callable[..., np.ndarray]) -> Batches:
-    """Returns the stream of (x0, x1, classes) that a flow is trained on."""
-    section, data, flip = run.config.flow, run.splits.train, run.config.data.flip
-    classes, seed = run.train_classes() if section.conditional else None, run.seed("flow data")
+def _validation(run: Context, trainer: Trainer) -> Validation:
+    size, batches = run.config.flow.batch_size, _pairs(run, run.splits.validation)
+    count = max(min(_VALIDATION_PAIRS, _VALIDATION_NUMBERS // math.prod(run.shape)), size)
+    # Batch by batch, since a coupling depends on the batch's size.
+    parts = [batches(start, start + size) for start in range(0, count, size)]
+    pairs = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    return Validation(trainer, pairs, run.config.flow.validate_every)
+
+
+def _validation_inputs(run: Context) -> dict[str, Any]:
+    every = 0 if run.config.flow.pretrained else run.config.flow.validate_every
+    return {"every": every, "examples": run.splits.validation.digest()} if every else {}
+
+
+def _pairs(run: Context, data: Subset) -> Batches:
+    """Returns the stream of (x0, x1, conditions) that a flow is trained on."""
+    section, flip, seed = run.config.flow, run.config.data.flip, run.seed("flow data")
+    classes = run.classes.indices(data) if section.conditional and run.classes else None
+    pair: Callable[..., np.ndarray] = partial(
+        couple, coupling=section.coupling, **_coupling(section)
+    )
 
     def batches(start: int, stop: int) -> tuple[np.ndarray | None, ...]:
         x1 = examples_at(data, run.units, flip, seed, start, stop)
@@ -137,6 +163,8 @@ def _pairs(run: Context, pair: Callable[..., np.ndarray]) -> Batches:
             x0 = examples_at(run.source.train, run.units, flip, run.seed("source"), start, stop)
         else:
             x0 = rng.standard_normal(x1.shape, np.float32)
+        if run.units.condition_width:
+            return x0, x1, run.units.conditions(data[rows_at(len(data), flip, seed, start, stop)])
         if classes is None:
             return pair(rng, x0, x1), x1, None
         true = classes[rows_at(len(data), flip, seed, start, stop)]

@@ -9,7 +9,7 @@ import numpy as np
 from mmjax.data.dataset import Subset
 from mmjax.errors import UserError, look_up
 from mmjax.experiment.saved import open_run, read_examples
-from mmjax.fields import Batch, Classes, Field
+from mmjax.fields import Batch, Field
 from mmjax.flows.likelihood import TRACES, log_likelihood
 from mmjax.flows.marginals import invert
 from mmjax.randomness import sample_keys
@@ -65,18 +65,24 @@ def invert_data(
         raise UserError("A sliced flow has no velocity, and can't be inverted.")
     if trace is not None:
         look_up(dict.fromkeys(TRACES), trace, "trace")
+        if run.units.table:
+            raise UserError(
+                "A flow of transformed columns has no density in the table's units. "
+                "Run with data.transform_columns=false for one that has."
+            )
         if run.config.flow.source or run.model.flow.has_latents or not np.all(run.units.scale):
             raise UserError(
                 "A flow has no density if it starts from data or works on latents, "
                 "or if a column is constant."
             )
     dataset, units, velocity = read_examples(data, run, split), run.units, run.model.velocity
-    classes = run.classes and run.classes.indices(Subset.whole(dataset))
+    cond = units.conditions(dataset.examples)
+    cond = run.classes.indices(Subset.whole(dataset)) if run.classes else cond
     x = units.encode(dataset.examples)
     if trace and units.images:
         x += np.random.RandomState(0).uniform(-0.5, 0.5, x.shape) / units.scale
 
-    def solve(x: Batch, cond: Classes | None, indices: jax.Array) -> dict[str, jax.Array]:
+    def solve(x: Batch, cond: jax.Array | None, indices: jax.Array) -> dict[str, jax.Array]:
         options: dict[str, Any] = {"solver": solver, "steps": steps, "cond": cond}
         found = {}
         if trace:
@@ -88,13 +94,16 @@ def invert_data(
 
     size, parts = equal_batch_size(len(x), batch_size or run.config.batch_size), []
     with progress_bar("inverting", "examples", len(x)) as bar:
-        for part in map_batches(solve, x, classes, np.arange(len(x)), batch_size=size):
+        for part in map_batches(solve, x, cond, np.arange(len(x)), batch_size=size):
             parts.append(part)
             bar.update(len(part["latents"]))
     arrays = jax.tree.map(lambda *batches: np.concatenate(batches), *parts)
     missed = np.sqrt(np.mean((arrays["reconstructions"] - x) ** 2))
     means = {"count": len(x), "round_trip_rms": float(missed)}
     arrays["reconstructions"] = units.decode(arrays["reconstructions"])
+    if units.table:
+        given = list(units.table.given)
+        arrays["reconstructions"][:, given] = dataset.examples[:, given]
     if trace:
         arrays["nats"] -= np.log(np.broadcast_to(units.scale, units.shape)).sum()
         if units.log1p:

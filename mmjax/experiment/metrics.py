@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from mmjax.data.columns import Table
 from mmjax.data.dataset import Dataset, Examples, Subset
 from mmjax.data.units import Units
 from mmjax.experiment.context import Context
 from mmjax.experiment.features import PIXELS, Features, pixel_features
+from mmjax.experiment.tables import MOST_ROWS
 from mmjax.metrics.distances import Gaussian, Statistics, distances, summarise
 from mmjax.metrics.neighbours import Nearest, nearest
+from mmjax.metrics.two_sample import c2st
 from mmjax.storage.cache import cached
 from mmjax.storage.files import remove
 from mmjax.storage.samples import read_npz
@@ -22,6 +25,7 @@ from mmjax.training.feature_classifier import predict_labels
 from mmjax.training.progress import progress_bar
 
 MOST_CHECKED_FOR_COPIES = 2_000
+_MOST_FOR_C2ST = 5_000
 
 
 def stored_samples(path: Path) -> Subset:
@@ -77,7 +81,21 @@ class SampleMetrics:
             _, nearest = find_copies(suspects or examples, train, run.units, flip)
             return self._reference_set.metrics(examples) | {"copies": nearest.copies}
 
-        return run.store.stage("metrics", inputs).record("metrics", measure)
+        def of_table() -> dict[str, float]:
+            examples = read()
+            # As with copies, what real data scores is the test split's share.
+            valid = self._table.allows((suspects or examples)[:]).all(axis=1).mean()
+            return {"valid": float(valid), "c2st": c2st_of(examples, self._reference)}
+
+        inputs |= {"units": run.units.record()} if run.units.table else {}
+        stage = run.store.stage("metrics", inputs)
+        found = stage.record("metrics", measure)
+        return found | stage.record("table", of_table) if run.is_table else found
+
+    @cached_property
+    def _table(self) -> Table:
+        run = self._run
+        return run.units.table or Table.fit(run.splits.train.at_most(MOST_ROWS)[:])
 
 
 class ReferenceSet:
@@ -117,6 +135,11 @@ class ReferenceSet:
 
         with progress_bar("features", "examples", len(examples)) as bar:
             return summarise(self._features.extract(batches()), len(examples))
+
+
+def c2st_of(samples: Subset, reference: Subset) -> float:
+    count = min(len(samples), len(reference), _MOST_FOR_C2ST)
+    return c2st(*(side.at_most(count)[:].reshape(count, -1) for side in (reference, samples)))
 
 
 def find_copies(

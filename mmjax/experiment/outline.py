@@ -20,6 +20,7 @@ from mmjax.experiment.flow import as_sampled, flow_name
 from mmjax.experiment.marginals import marginal_inputs, store_inputs
 from mmjax.experiment.pretrained import fingerprint_classes
 from mmjax.experiment.search import is_tuned
+from mmjax.experiment.tables import describe_columns
 from mmjax.flows.flow import as_flow
 from mmjax.nets import build_network
 from mmjax.pretrained.families import UserFlow
@@ -52,6 +53,8 @@ def describe_data(run: Context) -> None:
         train.example_shape,
         f", in {len(run.classes.labels)} classes" if run.classes else "",
     )
+    if run.units.table:
+        describe_columns(run.units.table, run.names.get("columns", ()))
 
 
 def announce(run: Context, model: NetworkFlow | UserFlow | None, folder: Path) -> None:
@@ -59,7 +62,8 @@ def announce(run: Context, model: NetworkFlow | UserFlow | None, folder: Path) -
     config, settings, flow = run.config, run.config.evaluation, flow_name(run.config, folder)
     if model:
         velocity = as_flow(as_sampled(config, model))
-        cond = fingerprint_classes(config, run.classes)
+        cond = run.units.conditions(run.splits.train[:1])
+        cond = fingerprint_classes(config, run.classes) if cond is None else cond
         call = velocity.nfe * flops_per_nfe(velocity, run.shape, cond)
     else:
         call = _network_flops(run, config.flow)

@@ -34,6 +34,12 @@ from mmjax.experiment.rows import measure_rows
 from mmjax.experiment.search import search_samplers
 from mmjax.experiment.studies import STUDIES, study_configs
 from mmjax.experiment.swf import SlicedRun
+from mmjax.experiment.tables import (
+    check_untransformed,
+    fit_table,
+    generate_labels,
+    transforms_columns,
+)
 from mmjax.experiment.workdir import CONFIG, REPORT, RESULTS, SOURCE, claim, in_use
 from mmjax.fields import Field
 from mmjax.pretrained.families import UserFlow
@@ -91,10 +97,13 @@ def _prepare(
     """Fetches and checks all that the run and its studies need."""
     if flow is not None and not config.flow.pretrained:
         raise UserError("This run makes its own flow. To use yours, set flow.pretrained to it.")
+    generate_labels(config)
     splits, data = _read(config, config.data.source)
     like = columns_like(data.columns, splits.train.example_shape)
     source, starts = _read(config, config.flow.source, like) if config.flow.source else (None, data)
     columns = data.columns or starts.columns
+    if source:
+        check_untransformed(config, config.flow.source, starts)
     autoconfigure(config, splits)
     check_config(config)
     check_data(config, splits, source)
@@ -109,19 +118,28 @@ def _prepare(
             config.flow.pretrained, flow, pipeline=config.pipeline, **config.pretrained
         )
         check_flow(config, splits, classes, loaded)
-        check_meaning(config, columns, classes.names(data.label_names) if classes else (), loaded)
-    # Rows are standardised only for a flow that was trained on them so.
-    standardise = config.data.standardise and not loaded
-    units = (loaded and loaded.units) or Units.fit(splits.train, standardise, config.data.log1p)
+        class_names = classes.names(data.label_names) if classes else ()
+        check_meaning(config, data._replace(columns=columns), class_names, loaded)
+    units = (loaded and loaded.units) or _fit_units(config, data, splits)
+    if not units.table:
+        check_untransformed(config, config.data.source, data)
     name, weights = config.evaluation.features, config.evaluation.feature_weights
     features = tuning_features = load_features(name, weights, splits.train, units)
     if config.schedule.features not in ("", name):
         tuning_features = load_features(config.schedule.features, "", splits.train, units)
-    names = in_use(columns=columns, label_names=data.label_names)
+    names = in_use(columns=columns, label_names=data.label_names, categories=data.categories)
     own = loaded.flow.field if loaded and isinstance(loaded.flow, UserFlow) else None
     latent_flow = own if own and own.has_latents else None
     parts = splits, units, features, tuning_features, classes, source, names, latent_flow
     return Context(config, workdir, *parts), loaded
+
+
+def _fit_units(config: ConfigDict, data: Source, splits: Splits) -> Units:
+    if transforms_columns(config) and len(splits.train.example_shape) == 1:
+        return Units.of_table(fit_table(config, data, splits.train))
+    # Rows are standardised only for a flow that was trained on them so.
+    standardise = config.data.standardise and not config.flow.pretrained
+    return Units.fit(splits.train, standardise, config.data.log1p)
 
 
 def _read(config: ConfigDict, name: str, like: Sequence[str] = ()) -> tuple[Splits, Source]:

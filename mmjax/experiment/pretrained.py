@@ -17,6 +17,8 @@ from mmjax.experiment.workdir import CONFIG, IMPORTED, RESULTS, finished_results
 from mmjax.fields import Field, field_arguments
 from mmjax.flows.fingerprint import fingerprint, same_fingerprint
 from mmjax.nets import build_network
+from mmjax.nets.mlp import MLP
+from mmjax.nets.unet import UNet
 from mmjax.pretrained.families import FUNCTION_NAME, UserFlow, is_checkpoint, read_model
 from mmjax.pretrained.network import NetworkFlow
 from mmjax.pretrained.pipelines import needs_pytorch, read_pipeline, with_channels_last
@@ -34,6 +36,7 @@ class LoadedFlow(NamedTuple):
     config: ConfigDict | None = None
     columns: Sequence[str] = ()
     class_names: Sequence[str] = ()
+    categories: Sequence[Sequence[str]] = ()
 
 
 def load_flow(
@@ -149,7 +152,7 @@ def flow_of_run(
     folder = workdir / "stages" / results["networks"]["flow"]
     classes = stored_classes(results)
     names = classes.names(results.get("label_names", ())) if classes else ()
-    of_run = units, config, results.get("columns", ()), names
+    of_run = units, config, results.get("columns", ()), names, results.get("categories", ())
     inputs = Store(folder).inputs if config.flow.pretrained else {}
     if "function" in inputs:
         if given is None:
@@ -171,14 +174,21 @@ def flow_of_run(
         raise needless_flow(workdir)
     if config.flow.pretrained:
         return LoadedFlow(NetworkFlow.load(folder / IMPORTED), *of_run)
-    net = build_network(config.flow.net, class_count(config, "flow", classes))
-    weights = trained_weights(net, field_arguments(units.shape), folder)
-    return LoadedFlow(NetworkFlow(results["rows"][0]["flow"], net, weights, units.shape), *of_run)
+    net, shape = stored_network(config, results), units.encoded_shape
+    weights = trained_weights(net, field_arguments(shape), folder)
+    return LoadedFlow(NetworkFlow(results["rows"][0]["flow"], net, weights, shape), *of_run)
+
+
+def stored_network(config: ConfigDict, results: dict[str, Any]) -> MLP | UNet:
+    """Returns the network of a flow that a finished run trained."""
+    classes = class_count(config, "flow", stored_classes(results))
+    conditions = Units.from_record(results["units"]).condition_width
+    return build_network(config.flow.net, classes, conditions)
 
 
 def state_shape(results: dict[str, Any]) -> tuple[int, ...]:
     """Returns the shape of one `x` that a finished run's velocity takes."""
-    return tuple(results.get("latent_shape", results["units"]["shape"]))
+    return tuple(results.get("latent_shape", Units.from_record(results["units"]).encoded_shape))
 
 
 def stored_classes(results: dict[str, Any]) -> ClassList | None:

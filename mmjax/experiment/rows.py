@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from mmjax.experiment.context import Context, Starts, Trained, base_spec
 from mmjax.experiment.metrics import SampleMetrics, stored_row
 from mmjax.experiment.search import IMPROVED, Outcome
+from mmjax.experiment.tables import with_conditions
 from mmjax.flows.flow import as_flow
 from mmjax.sampling.spec import SamplerSpec
 from mmjax.search.baselines import most_steps
@@ -103,7 +104,12 @@ class _Rows:
         # Compile before the clock starts.
         next(sample_batches(draw := partial(sampler.draw, key), count, config.batch_size))
         started = time.perf_counter()
-        write_npz(path, draw_examples(draw, units, count, config.batch_size, name), count)
+        batches = draw_examples(draw, units, count, config.batch_size, name)
+        if units.table and (given := units.table.given):
+            conditions = units.table.decode(np.asarray(sampler.source.cond(key, count)), given)
+            batches = with_conditions(batches, units.table, conditions)
+        categories = self.run.names.get("categories", ()) if units.table else None
+        write_npz(path, batches, count, categories=categories)
         seconds, nfe = (time.perf_counter() - started) / count, sampler.flow_nfe
         # The paper counts nothing for a correction that runs beside the flow.
         counted = () if spec.parallel else spec.corrections

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from mmjax.correctors import CORRECTORS
 from mmjax.correctors.classifier import ROBUST_TERMS
 from mmjax.errors import UserError
-from mmjax.experiment.autoconfig import AUTO
+from mmjax.experiment.autoconfig import AUTO, AUTOMATIC
 from mmjax.experiment.config.loading import flatten
 from mmjax.experiment.features import FEATURES
 from mmjax.experiment.studies import STUDIES
@@ -80,6 +80,8 @@ def check_values(config: ConfigDict) -> None:
     for key, value in flatten(config.to_dict()):
         net, _, size = key.rpartition(".")
         if size in ("width", "depth", "fold") and value == 0 and config[net].get("kind") == AUTO:
+            continue
+        if key in AUTOMATIC and value == AUTOMATIC[key]:
             continue
         accepts, wanted = next(rule for pattern, rule in _RULES.items() if fnmatch(key, pattern))
         for item in value if isinstance(value, tuple) else [value]:

@@ -20,6 +20,7 @@ from mmjax.experiment.correctors import build_corrector, stored_params
 from mmjax.experiment.flow import as_sampled
 from mmjax.experiment.pretrained import flow_of_run, needless_flow, state_shape, stored_classes
 from mmjax.experiment.search import IMPROVED
+from mmjax.experiment.tables import has_empty_cells
 from mmjax.experiment.workdir import SAMPLER, SOURCE, finished_results
 from mmjax.fields import Field
 from mmjax.flows.flow import as_flow
@@ -45,6 +46,7 @@ class SavedRun(NamedTuple):
     columns: tuple[str, ...]
     label_names: tuple[str, ...]
     classes: ClassList | None = None
+    categories: Sequence[Sequence[str]] = ()
 
 
 def load(
@@ -93,6 +95,7 @@ def open_run(
     results = finished_results(workdir)
     config, units = complete(results["config"]), Units.from_record(results["units"])
     columns, names = (tuple(results.get(key, ())) for key in ("columns", "label_names"))
+    categories = results.get("categories", ())
     name = name or (results["rows"][0]["name"] if first_row else results["chosen"])
     row = look_up({row["name"]: row for row in results["rows"]}, name, "row")
     folders = {name: workdir / "stages" / folder for name, folder in results["networks"].items()}
@@ -104,7 +107,9 @@ def open_run(
                 f"This flow has no record, so its only samples are {workdir / row['samples']}. "
                 "Run again with a higher swf.max_record_gb, or with the evaluation.count you need."
             )
-        return SavedRun(row["name"], sliced_flow.load(path), units, config, columns, names)
+        return SavedRun(
+            row["name"], sliced_flow.load(path), units, config, columns, names, None, categories
+        )
 
     velocity = as_sampled(config, flow_of_run(workdir, results, flow, check_flow).flow)
     spec, shape = SamplerSpec.from_record(row), state_shape(results)
@@ -121,9 +126,11 @@ def open_run(
     points = np.zeros((0, *shape), np.float32) if config.flow.source else None
     if "source" in folders:
         points = as_flow(velocity).encode(units.encode(read_npz(folders["source"] / SOURCE)))
-    source = SourceDistribution(points, classes and classes.population())
+    # A workdir keeps none of the conditions' values, so the caller must give them.
+    given = np.zeros((0, units.condition_width), np.float32) if units.condition_width else None
+    source = SourceDistribution(points, classes.population() if classes else given)
     sampler = spec.build(velocity, shape, source, correctors)
-    return SavedRun(name, sampler, units, config, columns, names, classes)
+    return SavedRun(name, sampler, units, config, columns, names, classes, categories)
 
 
 def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -> Dataset:
@@ -131,6 +138,7 @@ def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -
     shape = run.units.shape
     options: dict[str, Any] = reading_options(run.config.data)
     options["columns"] = columns_like(run.columns, shape)
+    options["categories"] = run.categories
     options["images"] = images_like(run.units.images, shape)
     if run.units.images:
         options |= {"image_size": shape[0] if shape[0] == shape[1] else 0, "max_side": 0}
@@ -140,6 +148,8 @@ def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -
     examples, labels = load_split(found, split, fraction) if split or found.test else found.train
     if run.classes and labels is not None:
         labels = _as_the_run_labels(labels, found.label_names, run.classes, run.label_names)
+    if not run.units.table and has_empty_cells(examples):
+        raise UserError(f"{source} has empty cells, which this run doesn't model. Fill them.")
     # A folder of grey images is read with one channel, even for a flow of three.
     if examples.shape[1:] not in (shape, (*shape[:2], 1) if run.units.images else shape):
         raise UserError(f"This run takes examples of shape {shape}, not {examples.shape[1:]}.")

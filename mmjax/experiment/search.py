@@ -88,7 +88,7 @@ def _improve(run: Context, flow: Trained, outcome: Outcome) -> None:
             cond=cond,
             source=starts,
             features=_features(run) or "pixels",
-            validation=held if run.classes else held.x,
+            validation=held.x if held.cond is None else held,
             workdir=folder,
             batch_size=run.config.batch_size,
             **section | {name: section[name] or None for name in ("correctors", "fit_solver")},

@@ -9,10 +9,9 @@ from mmjax.errors import UserError
 from mmjax.experiment.config.loading import complete
 from mmjax.experiment.context import class_count
 from mmjax.experiment.correctors import stored_params
-from mmjax.experiment.pretrained import state_shape, stored_classes
+from mmjax.experiment.pretrained import state_shape, stored_classes, stored_network
 from mmjax.experiment.workdir import IMPORTED, RESULTS, SAMPLER, SOURCE, claim, finished_results
 from mmjax.fields import field_arguments
-from mmjax.nets import build_network
 from mmjax.search.fitting import CORRECTOR_FILE
 from mmjax.search.result import copy_without_data
 from mmjax.storage.checkpoints import open_checkpoints
@@ -85,7 +84,6 @@ def _copy_stage(
     elif kind in config.correctors and config.method != "swf":
         write_params(out / CORRECTOR_FILE, stored_params(config, kind, classes, shape, folder))
     elif (folder / "checkpoints").exists():
-        network = build_network(config.flow.net, classes)
-        ema = trained_weights(network, field_arguments(shape), folder)
+        ema = trained_weights(stored_network(config, results), field_arguments(shape), folder)
         with open_checkpoints(out / "checkpoints") as checkpoints:
             checkpoints.save(config.flow.train_steps, {"ema": ema})

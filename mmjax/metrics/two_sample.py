@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from mmjax.metrics.components import Rows
 
-_QUANTILES = 200
+_QUANTILES, _FOLDS = 200, 4
 # Fractions of the rows: the most distinct values of a discrete column, and the rows at a spike.
 _DISCRETE, _SPIKE = 0.05, 0.02
 # In units of a column's spread.
@@ -36,6 +36,15 @@ def fit_discriminator(real: Rows, samples: Rows) -> Callable[[Rows], Bool[np.nda
     with threadpool_limits(1):
         trees.fit(np.vstack([real[:count], samples[:count]]), np.repeat([True, False], count))
     return threadpool_limits.wrap(1)(trees.predict)
+
+
+def c2st(real: Rows, samples: Rows) -> float:
+    """Returns the trees' cross-validated accuracy on two sets of equal size. Cells may be NaN."""
+    folds, right = np.arange(len(real)) % min(_FOLDS, len(real)), 0
+    for fold in np.unique(folds):
+        is_real = fit_discriminator(real[folds != fold], samples[folds != fold])
+        right += is_real(real[folds == fold]).sum() + (~is_real(samples[folds == fold])).sum()
+    return float(right / (2 * len(real)))
 
 
 def fit_blurring(real: Rows) -> Callable[[Rows], Rows]:

@@ -16,10 +16,10 @@ _MOST_FOR_AN_MLP = 144
 _MOST_CHANNELS = 16
 
 
-def build_network(settings: Mapping[str, Any], classes: int = 0) -> MLP | UNet:
+def build_network(settings: Mapping[str, Any], classes: int = 0, conditions: int = 0) -> MLP | UNet:
     """Returns the network of `settings["kind"]`, with those of the settings that it has."""
     kind = look_up(NETS, settings["kind"], "network")
-    own = fields_of(kind, settings)
+    own = fields_of(kind, {**settings, "conditions": conditions})
     own |= {name: tuple(value) for name, value in own.items() if isinstance(value, list)}
     return kind(**own, classes=classes)
 

@@ -64,8 +64,8 @@ class NetworkFlow:
 
     def _net(self) -> dict[str, Any]:
         names = [f.name for f in fields(self.net) if f.name not in ("parent", "name", "remat")]
-        # Stored workdirs identify an unconditional network by a description without "classes".
-        names = [name for name in names if name != "classes" or self.net.classes]
+        # Stored workdirs identify an unconditional network by a description without these.
+        names = [n for n in names if n not in ("classes", "conditions") or getattr(self.net, n)]
         (kind,) = (kind for kind, net in NETS.items() if isinstance(self.net, net))
         return {"kind": kind} | {name: getattr(self.net, name) for name in names}
 

@@ -23,6 +23,7 @@ from mmjax.storage.files import read_record, write_record
 from mmjax.training.interruption import holding_signals
 from mmjax.training.progress import progress_bar
 from mmjax.training.step import Metrics, State, Trainer
+from mmjax.training.validation import Validation
 
 # `batches(start, stop)` returns examples `start` to `stop` of an endless, deterministic stream.
 type Batches = Callable[[int, int], tuple[PyTree, ...]]
@@ -40,11 +41,13 @@ def train(
     directory: Path,
     name: str,
     preview: Callable[[PyTree], np.ndarray] | None = None,
+    validation: Validation | None = None,
 ) -> PyTree:
     """Returns the EMA weights. Training resumes from `directory`, and saves on a stop signal.
 
     Each step depends only on the seed and the step number, so a resumed run equals an uninterrupted
-    run. `preview(ema)` makes an image for TensorBoard at each regular checkpoint.
+    run. `preview(ema)` makes an image for TensorBoard at each regular checkpoint. With
+    `validation`, the last checkpoint's EMA weights are those that had the lowest validation loss.
     """
     train_config = trainer.train_config
     with holding_signals() as stopping, open_checkpoints(directory / "checkpoints") as checkpoints:
@@ -53,9 +56,12 @@ def train(
             return trained_weights(trainer.network, trainer.example, directory)
         if done:
             like = trainer.abstract_state()._asdict()
-            start = State(**checkpoints.restore(like, on_each(jax.devices())))
+            like |= {"best": jax.eval_shape(validation.initial, like["ema"])} if validation else {}
+            restored = checkpoints.restore(like, on_each(jax.devices()))
+            best, start = restored.pop("best", None), State(**restored)
         else:
             start = trainer.initial_state()
+            best = validation and validation.initial(start.ema)
         with (
             closing(TrainingLog(directory, done)) as log,
             progress_bar(name, "steps", train_config.train_steps, done) as bar,
@@ -64,18 +70,25 @@ def train(
             for step, state, metrics in steps:
                 log.add(metrics)
                 bar.update()
-                due = step % train_config.checkpoint_every == 0 or step == train_config.train_steps
+                last, validated = step == train_config.train_steps, {}
+                if validation and best and (last or step % validation.every == 0):
+                    best, loss = validation.update(best, state.ema)
+                    validated = {"validation": float(loss)}
+                    state = state._replace(ema=best.weights) if last else state
+                due = step % train_config.checkpoint_every == 0 or last
                 stop = (due or not several() or step % _ASK_EVERY == 0) and stopping()
-                if due or stop or step % _LOG_EVERY == 0:
+                if due or stop or validated or step % _LOG_EVERY == 0:
                     means = log.take_means()
                     if not np.isfinite(list(means.values())).all():
                         raise _diverged(name, step, saved, directory)
-                    log.scalars(step, means)
+                    log.scalars(step, means | validated)
                     bar.set_postfix(loss=means["loss"], refresh=False)
                 if due or stop:
                     image = preview(on_own_devices(state.ema)) if preview and not stop else None
                     log.save(step, image)
-                    checkpoints.save(saved := step, state._asdict())
+                    checkpoints.save(
+                        saved := step, state._asdict() | ({"best": best} if best else {})
+                    )
                 if stop:
                     break
     return on_own_devices(state.ema)

@@ -82,7 +82,7 @@ def test_ids_are_left_out_and_labels_kept_by_name_or_number(read):
         {"id_columns": "ID", "label_column": "Type"},
         {"id_columns": [1], "label_column": 3},
     ):
-        (examples, labels), _, columns, _ = read(text, **options)
+        (examples, labels), _, columns, *_ = read(text, **options)
         assert (examples.tolist(), columns) == ([[1.5, 2], [2.5, 1], [0.5, 4]], ("a", "b"))
         assert labels.tolist() == ["T cell", "B cell", "T cell"]
         assert read(text, **options, columns=columns).train.labels.tolist() == labels.tolist()

@@ -35,11 +35,15 @@ def default_config() -> ConfigDict:
             "sheet": "",
             "id_columns": (),
             "label_column": "",
+            "category_columns": (),
             "header": "",
             "decimal": "",
             "flip": False,
             "standardise": True,
             "log1p": False,
+            "transform_columns": False,
+            "unbounded_columns": (),
+            "condition_columns": (),
             "validation_fraction": 0.15,
         },
         "flow": _network(depth=4)
@@ -53,6 +57,7 @@ def default_config() -> ConfigDict:
             "conditional": False,
             "label_dropout": 0.1,
             "mixed_precision": False,
+            "validate_every": 0,
         },
         "pretrained": {"ema": True, "heads": 0, "head_channels": 0},
         "pipeline": {

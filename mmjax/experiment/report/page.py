@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 from mmjax.data.dataset import Examples, Subset
 from mmjax.data.units import Units
 from mmjax.experiment.metrics import find_copies, stored_samples
-from mmjax.experiment.report import images, plots, table
+from mmjax.experiment.report import columns, images, plots, table
+from mmjax.experiment.tables import column_names
 from mmjax.experiment.workdir import PREVIEW
 from mmjax.search.trials import read_trials
 from mmjax.storage.samples import read_npz, to_image
@@ -45,6 +46,8 @@ def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
     )
     headline, sliced = table.headline(results), table.is_sliced(results)
     paths = {row["name"]: workdir / row["samples"] for row in results["rows"]}
+    is_table = "c2st" in results["real"]["metrics"]
+    groups = _sliced_groups if sliced else _sample_groups
     return environment.get_template("report.html.jinja").render(
         results=results,
         title=Path(results["config"]["data"]["source"]).name,
@@ -55,13 +58,28 @@ def render_report(results: dict[str, Any], workdir: Path, train: Subset) -> str:
         lead=table.lead(results),
         notes=table.notes(results),
         sliced=sliced,
-        sample_groups=list((_sliced_groups if sliced else _sample_groups)(results, paths, real)),
+        column_plots=list(_column_plots(results, paths, real)) if is_table else [],
+        sample_groups=[] if is_table else list(groups(results, paths, real)),
         neighbours=[_neighbours(results, paths, train)] if real.dtype == np.uint8 else [],
         curves=[] if sliced else list(_curves(results, workdir)),
         diagnosis=_diagnosis(results, workdir) if "diagnosis" in results else None,
         studies=[_study(results, study) for study in results.get("studies", {}).values()],
         config=json.dumps(results["config"], indent=2, ensure_ascii=False),
     )
+
+
+def _column_plots(results: dict[str, Any], paths: _Paths, real: Examples) -> Iterator[_Panel]:
+    samples, categories = read_npz(paths[name := results["chosen"]]), results.get("categories", ())
+    names = column_names(results.get("columns", ()), real.shape[1])
+    which = (
+        f"The first {columns.MOST_COLUMNS} columns" if names[columns.MOST_COLUMNS :] else "Columns"
+    )
+    caption = f"{which} of the training data in grey, and of {name} in blue"
+    yield _panel(caption, columns.histograms(samples, real, names, categories))
+    # More than two categories have no order.
+    ordered = [n for n in range(len(names)) if not categories or len(categories[n]) <= 2]
+    if len(shown := ordered[: columns.MOST_COLUMNS]) > 1:
+        yield _panel("Rank correlations", columns.correlations(samples, real, names, shown))
 
 
 def _sample_groups(results: dict[str, Any], paths: _Paths, real: Examples) -> Iterator[_Group]:
@@ -137,7 +155,7 @@ def _diagnosis(results: dict[str, Any], workdir: Path) -> dict[str, Any]:
     if "bounds" in found:
         caption = "The paper's bounds, with the largest Jacobian norm that was seen as L"
         curves.append(_panel(caption, plots.bounds(found["times"], found["bounds"])))
-    flat = tuple(results["units"]["shape"]) == (2,)
+    flat = Units.from_record(results["units"]).encoded_shape == (2,)
     captions = {
         "marginals": "Samples" if flat else "t-SNE of samples",
         "features": "t-SNE of the classifier corrector's features",

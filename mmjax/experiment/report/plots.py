@@ -98,9 +98,9 @@ def marginals(planes: Mapping[str, Float[np.ndarray, "2 points 2"]]) -> Figure:
 
 def training_curves(history: list[dict[str, float]]) -> Figure:
     figure, axes = _axes("training step", "loss")
-    for term in history[0]:
+    for term in dict.fromkeys(term for entry in history for term in entry):
         if term not in ("step", "loss", "gradient_norm"):
-            points = [(entry["step"], entry[term]) for entry in history]
+            points = [(entry["step"], entry[term]) for entry in history if term in entry]
             axes.plot(*zip(*points, strict=True), ".-", markersize=2, label=term.replace("_", " "))
     axes.legend(fontsize="small")
     return figure

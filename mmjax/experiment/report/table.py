@@ -6,7 +6,19 @@ from tabulate import tabulate
 
 # A terminal has no room for these.
 _PAGE_ONLY = ("ms/sample", "Precision", "SWD")
-_FIRST = ("Setting", "Sampler", "Cost", "FD", "FID", "Change", "Best plain", "Its FD", "Its FID")
+_FIRST = (
+    "Setting",
+    "Sampler",
+    "C2ST",
+    "Valid rows",
+    "Cost",
+    "FD",
+    "FID",
+    "Change",
+    "Best plain",
+    "Its FD",
+    "Its FID",
+)
 
 
 def is_sliced(results: dict[str, Any]) -> bool:
@@ -89,7 +101,10 @@ def lead(results: dict[str, Any]) -> str:
         others = f"the best plain sampler, {name}, has {plain}, and {others}"
     cost = "" if is_sliced(results) else f" at a cost of {row['cost']:.3g} NFE"
     score = _figure(row["metrics"]["fd"])
-    return f"generate uses {row['name']}. Its {fd} is {score}{cost}; {others}."
+    text = f"generate uses {row['name']}. Its {fd} is {score}{cost}; {others}."
+    if (c2st := row["metrics"].get("c2st")) is None:
+        return text
+    return f"{text} A classifier tells its samples from real rows in {c2st:.0%}; chance is 50%."
 
 
 def notes(results: dict[str, Any]) -> list[str]:
@@ -115,7 +130,7 @@ def as_text(results: dict[str, Any]) -> str:
 
 
 def _metrics(metrics: dict[str, float], fd: str) -> dict[str, str]:
-    accuracy = metrics.get("class_accuracy")
+    optional = {"c2st": "C2ST", "valid": "Valid rows", "class_accuracy": "Asked class"}
     return {
         fd: _figure(metrics["fd"]),
         "KID": f"{metrics['kid']:.3g} ± {metrics['kid_se']:.2g}",
@@ -123,7 +138,7 @@ def _metrics(metrics: dict[str, float], fd: str) -> dict[str, str]:
         "Recall": f"{metrics['recall']:.2f}",
         "SWD": _figure(metrics["swd"]),
         "Copies": f"{metrics['copies']:.1%}",
-    } | ({} if accuracy is None else {"Asked class": f"{accuracy:.1%}"})
+    } | {name: f"{metrics[key]:.1%}" for key, name in optional.items() if key in metrics}
 
 
 def _figure(value: float) -> str:
