@@ -1,8 +1,7 @@
 import gc
 import os
 import shutil
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 from types import SimpleNamespace
 
@@ -89,19 +88,37 @@ def float64():
 
 @pytest.fixture
 def server(tmp_path_factory, monkeypatch):
-    """Serves `.folder` on loopback, and notes `.requests`. With `.cut`, it hangs up half way."""
-    state = SimpleNamespace(folder=tmp_path_factory.mktemp("served"), requests=[], cut=False)
+    """Serves `.folder` on loopback, and notes `.requests` and the bytes `.sent`.
 
-    class Handler(SimpleHTTPRequestHandler):
-        def log_request(self, *_):
+    Each request takes one of `.faults`: "busy" is a 503, "cut" hangs up half way, and "whole"
+    ignores a range.
+    """
+    folder = tmp_path_factory.mktemp("served")
+    state = SimpleNamespace(folder=folder, requests=[], faults=[], sent=0)
+
+    class Handler(BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+        def do_GET(self):
             state.requests.append(self.path)
-
-        def copyfile(self, source, destination):
-            content = source.read()
-            destination.write(content[: len(content) // 2] if state.cut else content)
+            fault, path = state.faults.pop(0) if state.faults else "", folder / self.path[1:]
+            if fault == "busy" or not path.is_file():
+                return self.send_error(503 if fault == "busy" else 404)
+            content, version = path.read_bytes(), f'"{path.stat().st_size}"'
+            resumes = fault != "whole" and self.headers["If-Range"] == version
+            if resumes:
+                content = content[int(self.headers["Range"].removeprefix("bytes=")[:-1]) :]
+            self.send_response(206 if resumes else 200)
+            self.send_header("Content-Length", str(len(content)))
+            self.send_header("ETag", version)
+            self.end_headers()
+            content = content[: len(content) // 2] if fault == "cut" else content
+            state.sent += len(content)
+            self.wfile.write(content)
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=state.folder)) as http:
+    with HTTPServer(("127.0.0.1", 0), Handler) as http:
         state.url = f"http://127.0.0.1:{http.server_port}"
         Thread(target=http.serve_forever, args=[0.01]).start()
         yield state

@@ -1,16 +1,19 @@
 """The user's cache folder: downloads, and arrays that are slow to compute."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import pooch
+from filelock import FileLock
 
 from mmjax.errors import UserError
 from mmjax.processes import by_leader
 from mmjax.storage.files import locked, name_for
 from mmjax.storage.paths import cache_folder
 from mmjax.storage.tensors import Tensors, read_tensors, write_tensors
+from mmjax.storage.transfer import transfer
 
 
 def cached(kind: str, inputs: dict[str, Any], compute: Callable[[], Tensors]) -> Tensors:
@@ -34,7 +37,9 @@ def download(url: str, sha256: str | None, folder: str) -> Path:
     """Returns the file at `url`, kept in that `folder` of the cache. Only a whole file is kept."""
     path = cache_folder() / folder / url.rpartition("/")[2]
     try:
-        pooch.retrieve(url, sha256, path.name, path.parent, progressbar=True)
+        # Of processes that start together, one downloads. A filled cache may be read-only.
+        with nullcontext() if path.exists() else FileLock(path.with_name(f".{path.name}.lock")):
+            pooch.retrieve(url, sha256, path.name, path.parent, downloader=_downloader)
     except OSError as error:
         raise UserError(
             f"Cannot download {url} ({type(error).__name__}: {error}). "
@@ -46,3 +51,7 @@ def download(url: str, sha256: str | None, folder: str) -> Path:
             f"Run again, or save the file whose SHA-256 is {sha256} as {path}."
         ) from error
     return path
+
+
+def _downloader(url: str, draft: str, _registry: object) -> None:
+    transfer(url, Path(draft))

@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -31,7 +32,7 @@ def mnist(server, monkeypatch, tmp_path):
 
 
 def files_in(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
+    return [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"]
 
 
 def test_a_data_set_is_fetched_once_and_keeps_its_makers_split(server):
@@ -42,15 +43,38 @@ def test_a_data_set_is_fetched_once_and_keeps_its_makers_split(server):
     assert len(server.requests) == 4
 
 
-def test_a_cut_connection_keeps_nothing_and_the_next_try_works(server, cache):
-    server.cut = True
+@pytest.mark.parametrize(
+    ("faults", "sent"),
+    [(["busy"], 1), (["cut"], 1), (["cut", "busy", "cut"], 1), (["cut", "whole"], 1.5)],
+)
+def test_a_download_goes_on_after_a_fault(server, faults, sent):
+    content = np.random.default_rng(0).bytes(2**19)
+    (server.folder / "a").write_bytes(content)
+    server.faults += faults
+    assert download(f"{server.url}/a", None, "with no checksum").read_bytes() == content
+    assert (server.faults, server.sent) == ([], sent * len(content))
+
+
+@pytest.mark.parametrize("fault", ["cut", "busy"])
+def test_a_lasting_fault_keeps_nothing_and_the_next_try_works(server, cache, monkeypatch, fault):
+    monkeypatch.setattr("urllib3.Retry.sleep", lambda *_: None)
+    server.faults = [fault] * 100
     with pytest.raises(UserError, match=r"Cannot download .* save it as"):
         mmjax.load_data("mnist")
     with pytest.raises(UserError, match="Cannot download"):
         download(f"{server.url}/train-images-idx3-ubyte.gz", None, "with no checksum")
     assert files_in(cache) == []
-    server.cut = False
+    server.faults = []
     assert len(mmjax.load_data("mnist").examples) == 30
+
+
+def test_four_jobs_that_start_together_download_once(server):
+    (server.folder / "a").write_bytes(bytes(2**22))
+    # Each takes the lock through its own open file, as a process would.
+    with ThreadPoolExecutor(4) as pool:
+        jobs = [pool.submit(download, f"{server.url}/a", None, "shared") for _ in range(4)]
+    assert [job.result().stat().st_size for job in jobs] == [2**22] * 4
+    assert server.requests == ["/a"]
 
 
 def test_a_wrong_checksum_or_a_missing_file_keeps_nothing(server, cache):
