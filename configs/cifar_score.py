@@ -1,7 +1,7 @@
 """CIFAR-10 with the score corrector, at the paper's settings (its Tables 8, 9 and 11).
 
-It downloads the data and the FID weights, and needs the torch extra to convert those. It trains
-the flow, unless --config.flow.pretrained names one, as cifar_table1.py does.
+It downloads the data and the FID weights. It trains the flow, unless --config.flow.pretrained
+names one, as cifar_table1.py does.
 """
 
 from ml_collections import ConfigDict

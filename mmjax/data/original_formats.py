@@ -3,7 +3,6 @@
 import gzip
 import io
 import math
-import pickle
 import re
 import tarfile
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from mmjax.data.decoded import decoded
 from mmjax.data.mapped import check_expansion
 from mmjax.data.reading import Reading
 from mmjax.errors import UserError
+from mmjax.storage.pickles import unpickle
 
 _CIFAR_BATCHES = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
 _CIFAR_NAME = re.compile(rf"({'|'.join(_CIFAR_BATCHES)})(\.bin)?")
@@ -142,23 +142,20 @@ def _read_idx(path: Path) -> np.ndarray:
 
 def _read_pickled_batch(file: IO[bytes]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the pixel rows and the labels of a CIFAR-10 or ImageNet batch."""
-    batch = _ArrayUnpickler(file, encoding="latin1").load()
+    batch = unpickle(file, _numpy_only)
     if not (isinstance(batch, dict) and {"data", "labels"} <= set(batch)):
         raise UserError("a batch lacks its data or its labels. Unpack the archive again.")
     return np.asarray(batch["data"]), np.asarray(batch["labels"], int)
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    """An unpickler that builds only NumPy arrays, so that a file can't run code."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        allowed = {
-            "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
-            "numpy.core.multiarray.scalar": np.uint8(0).__reduce__()[0],
-            "numpy.ndarray": np.ndarray,
-            "numpy.dtype": np.dtype,
-        }
-        wanted = f"{module}.{name}".replace("._core.", ".core.")
-        if wanted not in allowed:
-            raise UserError(f"a batch would run {wanted}, which the original files never do.")
-        return allowed[wanted]
+def _numpy_only(name: str) -> Any:
+    allowed = {
+        "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
+        "numpy.core.multiarray.scalar": np.uint8(0).__reduce__()[0],
+        "numpy.ndarray": np.ndarray,
+        "numpy.dtype": np.dtype,
+    }
+    wanted = name.replace("._core.", ".core.")
+    if wanted not in allowed:
+        raise UserError(f"a batch would run {wanted}, which the original files never do.")
+    return allowed[wanted]

@@ -13,12 +13,18 @@ from scipy.special import expit
 from mmjax.errors import UserError
 from mmjax.flows.adapters import PREDICTIONS
 from mmjax.nets.unet import UNet
-from mmjax.pretrained.hub import find_file, model_folder, read_options, require_options
+from mmjax.pretrained.hub import (
+    find_file,
+    find_weights,
+    model_folder,
+    read_options,
+    require_options,
+)
 from mmjax.pretrained.network import NetworkFlow
 from mmjax.pretrained.weights import fill_unet, read_checkpoint
 from mmjax.storage.tensors import Tensors
 
-_WEIGHTS = ("unet/diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.safetensors")
+_WEIGHTS = ("unet/diffusion_pytorch_model", "diffusion_pytorch_model")
 _UNET = ("unet/config.json", "config.json")
 _SCHEDULER = ("scheduler/scheduler_config.json", "scheduler_config.json")
 
@@ -56,6 +62,16 @@ _FIXED = {
     "class_embed_type": None,
     "num_class_embeds": None,
 }
+# diffusers' EMAModel saves its own settings among the network's.
+_EMA = {
+    "decay",
+    "inv_gamma",
+    "min_decay",
+    "optimization_step",
+    "power",
+    "update_after_step",
+    "use_ema_warmup",
+}
 _MIRRORS = {"DownBlock2D": "UpBlock2D", "AttnDownBlock2D": "AttnUpBlock2D"}
 
 _LAYERS = {
@@ -81,7 +97,7 @@ def read_diffusers(name: str) -> NetworkFlow:
     options = _FREE | read_options(find_file(folder, *_UNET))
     net = _architecture(options)
     prediction, alpha_bars = _schedule(read_options(find_file(folder, *_SCHEDULER)))
-    tensors = read_checkpoint(find_file(model_folder(name, *_WEIGHTS), *_WEIGHTS))
+    tensors = read_checkpoint(find_weights(name, *_WEIGHTS))
     channels, size = options["in_channels"], options["sample_size"]
     weights = fill_unet(net, channels, _join_qkv(tensors, net), _blocks(net), _LAYERS)
     if not options["flip_sin_to_cos"]:
@@ -100,7 +116,7 @@ def _check_pipeline(index: Path) -> None:
 
 def _architecture(options: dict[str, Any]) -> UNet:
     require_options(options, _FIXED)
-    for name in options.keys() - _FREE.keys() - _FIXED.keys():
+    for name in options.keys() - _FREE.keys() - _FIXED.keys() - _EMA:
         if not name.startswith("_"):
             raise UserError(f"the option {name} is not supported.")
     down, channels = options["down_block_types"], options["block_out_channels"]

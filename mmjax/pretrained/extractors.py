@@ -13,7 +13,13 @@ from PIL import Image
 
 from mmjax.nets.dinov2 import DINOv2
 from mmjax.nets.inception import Inception
-from mmjax.pretrained.hub import find_file, model_folder, read_options, require_options
+from mmjax.pretrained.hub import (
+    find_file,
+    find_weights,
+    model_folder,
+    read_options,
+    require_options,
+)
 from mmjax.pretrained.weights import fill, read_checkpoint, tensor_named
 from mmjax.storage.cache import download
 from mmjax.storage.files import file_digest
@@ -50,8 +56,8 @@ def dinov2(name: str = "", side: int = 224, pooled_blocks: tuple[int, ...] = ())
 
     Images are resized to `side`.
     """
-    folder = model_folder(name or "facebook/dinov2-small", "config.json", "model.safetensors")
-    options = read_options(find_file(folder, "config.json"))
+    name = name or "facebook/dinov2-small"
+    options = read_options(find_file(model_folder(name, "config.json"), "config.json"))
     require_options({"model_type": None} | options, {"model_type": "dinov2"})
     require_options(options, {"hidden_act": "gelu", "use_swiglu_ffn": False, "qkv_bias": True})
     net = DINOv2(
@@ -63,7 +69,7 @@ def dinov2(name: str = "", side: int = 224, pooled_blocks: tuple[int, ...] = ())
         norm_epsilon=options["layer_norm_eps"],
         pooled_blocks=pooled_blocks,
     )
-    file = find_file(folder, "model.safetensors")
+    file = find_weights(name, "model", "pytorch_model")
     tensors = read_checkpoint(file)
     tensors.pop("embeddings.mask_token", None)
     positions, resize = "embeddings.position_embeddings", partial(_bicubic, side=side)

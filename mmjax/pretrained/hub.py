@@ -1,11 +1,15 @@
 """Model folders, on disk or on the Hugging Face hub."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mmjax.errors import UserError
+
+# The precisions that weight files are named for, best first.
+VARIANTS = (None, "fp16", "bf16")
 
 
 def model_folder(name: str, *patterns: str) -> Path:
@@ -32,6 +36,17 @@ def find_file(folder: Path, *names: str) -> Path:
         if (folder / name).is_file():
             return folder / name
     raise UserError(f"it has no {' or '.join(names)}.")
+
+
+def find_weights(name: str, *stems: str) -> Path:
+    """Returns a model's weights in the best format that it has, and downloads no other format."""
+    for variant, suffix in itertools.product(VARIANTS, ("safetensors", "bin")):
+        files = [".".join(filter(None, (stem, variant, suffix))) for stem in stems]
+        folder = model_folder(name, *files)
+        for file in files:
+            if (folder / file).is_file():
+                return folder / file
+    raise UserError(f"it has no {' or '.join(stems)} as .safetensors or .bin.")
 
 
 def read_options(path: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from mmjax.errors import UserError
 from mmjax.extras import require_extra
 from mmjax.fields import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from mmjax.flows.flow import Flow
-from mmjax.pretrained.hub import model_folder, read_options
+from mmjax.pretrained.hub import VARIANTS, model_folder, read_options
 from mmjax.pytorch.flows import from_diffusers
 
 _INDEX = "model_index.json"
@@ -29,7 +29,6 @@ def read_pipeline(name: str, dtype: str = "float32", **options: Any) -> Flow:
     """Loads a folder or a hub model onto any accelerator. `options` go to `from_diffusers`."""
     require_extra("diffusers", "A diffusers pipeline")
     import torch
-    from diffusers import DiffusionPipeline
 
     from mmjax.pytorch.families import FAMILIES
 
@@ -44,13 +43,21 @@ def read_pipeline(name: str, dtype: str = "float32", **options: Any) -> Flow:
             raise UserError(f"its {part} needs code from {entry[0]!r:.80}, which is not run.")
     # Given a hub name, diffusers fetches only the files that it needs.
     source = index.parent if Path(name).expanduser().is_dir() else name
-    try:
-        pipe = DiffusionPipeline.from_pretrained(
-            source, use_safetensors=True, dtype=getattr(torch, dtype)
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(f"diffusers gave {error!r:.300}.") from error
+    pipe = _load(source, getattr(torch, dtype))
     return from_diffusers(pipe.to(torch.accelerator.current_accelerator(True) or "cpu"), **options)
+
+
+def _load(source: str | Path, dtype: Any) -> Any:
+    """Loads the first variant of the weights that is complete."""
+    from diffusers import DiffusionPipeline
+
+    errors = []
+    for variant in VARIANTS:
+        try:
+            return DiffusionPipeline.from_pretrained(source, variant=variant, dtype=dtype)
+        except (OSError, ValueError) as error:
+            errors.append(error)
+    raise UserError(f"diffusers gave {errors[0]!r:.300}.") from errors[0]
 
 
 def with_channels_last(flow: Flow) -> Flow:

@@ -19,6 +19,8 @@ RELEASED = {
 }
 
 _PARTS = ("net_model.", "ema_model.")
+# ema-pytorch keeps the plain network inside its own state, as online_model.
+_EMA = re.compile(r"(?!.*online_model)(.*[._])?ema[._]", re.IGNORECASE)
 _LAYERS = {
     "": "",
     "norm_in": ".in_layers.0",
@@ -56,7 +58,11 @@ def _state_dict(tensors: Tensors, ema: bool) -> Tensors:
     prefixes = [name.removesuffix(first) for name in tensors if name.endswith(first)]
     if not prefixes:
         raise UserError(f"it has no tensor {first}, so it is not a torchcfm UNet.")
-    chosen = [prefix for prefix in prefixes if prefix.startswith(_PARTS[ema])] or prefixes
+    chosen = (
+        [prefix for prefix in prefixes if prefix.startswith(_PARTS[ema])]
+        or [prefix for prefix in prefixes if bool(_EMA.match(prefix)) == ema]
+        or prefixes
+    )
     if len(chosen) > 1 or chosen[0].startswith(_PARTS[not ema]):
         raise UserError(
             f"it has no {_PARTS[ema][:-1]}, only {chosen}. Change ema, or save one state_dict()."

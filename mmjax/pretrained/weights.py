@@ -1,7 +1,6 @@
 """Converts PyTorch's files and layouts to the weights of a Linen module."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import flax.linen as nn
@@ -12,8 +11,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from mmjax.errors import UserError
 from mmjax.fields import Arguments, field_arguments
 from mmjax.nets.unet import UNet
-from mmjax.storage.cache import cached
-from mmjax.storage.files import file_digest
+from mmjax.pretrained.torch_files import read_torch_file
 from mmjax.storage.tensors import Tensors, read_safetensors
 
 
@@ -22,7 +20,7 @@ def read_checkpoint(path: Path) -> Tensors:
     if path.suffix == ".safetensors":
         tensors, _ = read_safetensors(path)
         return {name: tensor.astype(np.float32, copy=False) for name, tensor in tensors.items()}
-    return cached("converted", {"sha256": file_digest(path)}, partial(_read_with_torch, path))
+    return read_torch_file(path)
 
 
 def fill(
@@ -71,30 +69,3 @@ def _as_kernel(tensor: np.ndarray, ndim: int) -> np.ndarray:
     if ndim == 2 and set(tensor.shape[2:]) == {1}:
         tensor = tensor.reshape(tensor.shape[:2])
     return np.moveaxis(tensor, (0, 1), (-1, -2)) if tensor.ndim > 1 else tensor
-
-
-def _read_with_torch(path: Path) -> Tensors:
-    try:
-        import torch
-    except ImportError:
-        raise UserError(
-            f"converting {path.name} takes PyTorch, once. "
-            "Install mmjax's torch extra, with pip install 'mmjax[torch]'."
-        ) from None
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # A file that isn't PyTorch's raises almost anything.
-        raise UserError(
-            f"{path} is damaged, or holds more than tensors and so could run code. "
-            "Fetch it again, or save the model's state_dict() alone."
-        ) from error
-
-    def tensors(value: object, name: str) -> Iterator[tuple[str, np.ndarray]]:
-        if isinstance(value, torch.Tensor) and value.is_floating_point():
-            yield name, value.detach().float().numpy()
-        elif isinstance(value, Mapping):
-            # Skip an optimiser's state, which has integer keys and is twice the weights' size.
-            for key in (key for key in value if isinstance(key, str)):
-                yield from tensors(value[key], f"{name}.{key}".lstrip("."))
-
-    return dict(tensors(content, ""))

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 from diffusers import DDIMScheduler, DDPMPipeline, UNet2DModel
+from diffusers.training_utils import EMAModel
 
 import mmjax
 from mmjax import UserError
+from mmjax.pretrained.pipelines import read_pipeline
 from tests.helpers import python
 from tests.peers.torch_helpers import nchw, nhwc, noise, on_the_hub, randomised
 
@@ -78,6 +80,26 @@ def test_euler_steps_are_ddim_steps(tmp_path, options):
     scheduler = DDIMScheduler(clip_sample=False, **options)
     model = saved(tmp_path, scheduler)
     assert_euler_is_ddim(mmjax.load_flow(tmp_path), model, scheduler, noise(2, 8, 8, 3), steps=10)
+
+
+@pytest.mark.parametrize(("safe", "variant"), [(False, None), (True, "fp16"), (False, "fp16")])
+def test_other_weight_files_load_in_jax_and_in_pytorch(tmp_path, safe, variant):
+    model = randomised(UNet2DModel(**SMALL)).half()
+    pipe = DDPMPipeline(model, DDIMScheduler())
+    pipe.save_pretrained(tmp_path, safe_serialization=safe, variant=variant)
+    assert not (tmp_path / "unet/diffusion_pytorch_model.safetensors").exists()
+    flow, x = mmjax.load_flow(tmp_path), noise(2, 8, 8, 3)
+    assert_same_network(flow, model.float(), x)
+    in_pytorch = read_pipeline(str(tmp_path))(0.5, nchw(x).numpy())
+    np.testing.assert_allclose(np.moveaxis(in_pytorch, 1, -1), flow(0.5, x), atol=1e-2)
+
+
+def test_a_model_that_emamodel_saved_loads(tmp_path):
+    model = saved(tmp_path)
+    ema = EMAModel(model.parameters(), model_cls=UNet2DModel, model_config=model.config)
+    ema.save_pretrained(tmp_path / "unet")
+    assert "optimization_step" in (tmp_path / "unet/config.json").read_text()
+    assert_same_network(mmjax.load_flow(tmp_path), model, noise(2, 8, 8, 3))
 
 
 def test_the_sigmoid_schedule_matches(tmp_path):

@@ -1,3 +1,4 @@
+import argparse
 import os
 import sys
 
@@ -28,13 +29,13 @@ def assert_same(velocity, model, shape):
         np.testing.assert_allclose(jax.jit(velocity)(t, x), expected, atol=1e-4)
 
 
-def test_a_released_checkpoint_loads_by_name_and_then_needs_no_torch(server, monkeypatch):
+def test_a_released_checkpoint_loads_by_name_without_torch(server, monkeypatch):
     name, model = "otcfm_cifar10_weights_step_400000.pt", unet(**SCRIPT, num_channels=128)
     torch.save({"ema_model": model.state_dict(), "step": 400_000}, server.folder / name)
     monkeypatch.setattr(torchcfm, "RELEASE", server.url)
-    mmjax.load_flow(name)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch", None)
+        mmjax.load_flow(name)
         velocity = mmjax.load_flow(name)
     assert len(server.requests) == 1
     assert sum(leaf.size for leaf in jax.tree.leaves(velocity)) == 35_746_307
@@ -119,6 +120,15 @@ def test_a_checkpoint_cannot_run_code_and_a_cut_one_is_named(tmp_path):
     (tmp_path / "page.pt").write_text("Go")
     (tmp_path / "empty.pt").touch()
     for name in ("code.pt", "cut.pt", "page.pt", "empty.pt"):
-        with pytest.raises(UserError, match=f"{name} is damaged, or holds more than tensors"):
+        with pytest.raises(UserError, match=f"{name} (is damaged|holds no state dict)"):
             mmjax.load_flow(tmp_path / name)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_checkpoint_with_model_ema_and_arguments_loads(tmp_path):
+    models = {"model": unet(**SMALL), "ema": unet(**SMALL)}
+    content = {key: model.state_dict() for key, model in models.items()}
+    torch.save(content | {"args": argparse.Namespace(lr=0.1)}, tmp_path / "a.pt")
+    for key, model in models.items():
+        velocity = mmjax.load_flow(tmp_path / "a.pt", heads=1, ema=key == "ema")
+        assert_same(velocity, model, (28, 28, 1))

@@ -1,7 +1,6 @@
 """What needs no PyTorch. Parity with the real packages is in tests/peers."""
 
 import json
-import sys
 
 import jax
 import numpy as np
@@ -12,7 +11,9 @@ import mmjax
 from mmjax import UserError
 from mmjax.fields import field_arguments
 from mmjax.nets.unet import UNet
+from mmjax.pretrained.hub import find_weights
 from mmjax.pretrained.network import NetworkFlow
+from mmjax.pretrained.torchcfm import _state_dict
 
 
 @pytest.mark.parametrize(
@@ -60,11 +61,31 @@ def test_what_a_diffusers_folder_lacks_is_named(tmp_path):
         mmjax.load_flow(tmp_path, ema=False)
 
 
-def test_a_pytorch_file_without_torch_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", None)
-    (tmp_path / "a.pt").touch()
-    with pytest.raises(UserError, match="torch extra"):
-        mmjax.load_flow(tmp_path / "a.pt")
+@pytest.mark.parametrize("best", range(4))
+def test_only_the_best_weights_are_downloaded(tmp_path, monkeypatch, best):
+    def fetch(name, allow_patterns):
+        for file in set(allow_patterns) & set(files):
+            (tmp_path / file).touch()
+        return tmp_path
+
+    files = ["a.safetensors", "a.bin", "a.fp16.safetensors", "a.fp16.bin"][best:]
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fetch)
+    assert [find_weights("someone/model", "a")] == [*tmp_path.iterdir()] == [tmp_path / files[0]]
+
+
+@pytest.mark.parametrize(
+    ("plain", "averaged"),
+    [
+        ("model", "ema"),
+        ("net_model.module", "ema_model.module"),
+        ("state_dict.schema", "state_dict.model_ema"),
+        ("ema.online_model", "ema.ema_model"),
+    ],
+)
+def test_ema_weights_are_found_under_their_usual_keys(plain, averaged):
+    tensors = {f"{key}.time_embed.0.weight": key for key in (plain, averaged)}
+    assert _state_dict(tensors, ema=True) == {"time_embed.0.weight": averaged}
+    assert _state_dict(tensors, ema=False) == {"time_embed.0.weight": plain}
 
 
 def test_tensors_of_another_model_are_refused(tmp_path):
