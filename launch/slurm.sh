@@ -13,4 +13,6 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
+# From Slurm 22.05, srun may not inherit sbatch's --cpus-per-task.
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 exec srun "${PYTHON:-python3}" -m mmjax.main "$@" --distributed

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,11 @@ def _prepared(name: str) -> Any:
     # A stored config may be untrusted. Namespaces and keywords would let it choose code to run.
     if not re.fullmatch(r"\w+(/[\w.+-]+)?(:[\d.*]+)?", name):
         raise UserError("give NAME, NAME/CONFIG or either with :VERSION, and no other options.")
+    if not find_spec("array_record"):
+        raise UserError(
+            "reading it needs array_record, which is built only for Linux and Apple silicon. "
+            "There, run pip install array-record. On Windows, use WSL, or give a folder of images."
+        )
     import tensorflow_datasets as tfds
 
     # Don't query the community index or Google's bucket: data comes from its publishers.

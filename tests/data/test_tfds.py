@@ -87,3 +87,9 @@ def test_images_of_several_sizes_need_an_image_size():
 def test_a_data_set_that_cannot_be_had_says_why(name, message):
     with pytest.raises(UserError, match=message):
         mmjax.load_data(f"tfds:{name}")
+
+
+def test_a_system_without_array_record_is_told_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "array_record", None)
+    with pytest.raises(UserError, match="needs array_record"):
+        mmjax.load_data("tfds:shades")

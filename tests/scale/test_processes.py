@@ -116,7 +116,7 @@ def test_improve_and_trained_features_run_on_two_processes(tmp_path, monkeypatch
 @pytest.mark.parametrize(("script", "first"), [("slurm", []), ("tpu", ["name", "zone"])])
 def test_a_cluster_script_passes_arguments_on_as_they_are(script, first, tmp_path):
     stand_ins = {
-        "srun": 'exec "$@"',
+        "srun": '[[ $SRUN_CPUS_PER_TASK == 5 ]] && exec "$@"',
         "gcloud": 'last=${*: -1}; exec bash -c "${last#--command=}"',
         "python3": f'printf "%s\\n" "$@" > {shlex.quote(str(tmp_path / "got"))}',
     }
@@ -124,7 +124,7 @@ def test_a_cluster_script_passes_arguments_on_as_they_are(script, first, tmp_pat
         (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{line}\n")
         (tmp_path / name).chmod(0o755)
     arguments = ["--config=digits", "--workdir=my runs/$(touch ran); it's"]
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_CPUS_PER_TASK": "5"}
     command = [ROOT / f"launch/{script}.sh", *first, *arguments]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True)
     got = (tmp_path / "got").read_text().splitlines()
