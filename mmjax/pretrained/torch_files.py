@@ -17,7 +17,7 @@ from mmjax.storage.pickles import unpickle
 from mmjax.storage.tensors import Tensors
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_DTYPES = {
+_DTYPES: dict[str, Any] = {
     "torch.DoubleStorage": np.float64,
     "torch.FloatStorage": np.float32,
     "torch.HalfStorage": np.float16,
