@@ -76,28 +76,31 @@ def write(rows: np.ndarray, data: Source, out: Path) -> None:
 
 
 def scores(samples: np.ndarray, others: np.ndarray, data: Source, seen: np.ndarray) -> list[float]:
-    """Returns the C2ST, the share of valid rows, and the distance to the rows that were `seen`.
+    """Returns the C2ST, the share of valid rows, and two measures of copying the rows `seen`.
 
-    The distance is the samples' mean one to their nearest such row, over that of other real rows.
+    The first is the share of samples that are nearer to those rows than to as many others. The
+    second is the samples' mean distance to the nearest of them, over that of other real rows.
     """
     trees = HistGradientBoostingClassifier(early_stopping=False, random_state=0)
     folds = StratifiedKFold(5, shuffle=True, random_state=0)
     both, is_real = np.vstack([samples, others]), np.repeat([0, 1], [len(samples), len(others)])
     table = Table.fit(data.train.examples, data.categories)
-    search = NearestNeighbors(n_neighbors=1).fit(table.encode(seen, table.generated))
-    near, usual = (
-        search.kneighbors(table.encode(rows, table.generated))[0].mean()
-        for rows in (samples, others)
-    )
+
+    def distances(rows: np.ndarray, to: np.ndarray) -> np.ndarray:
+        search = NearestNeighbors(n_neighbors=1).fit(table.encode(to, table.generated))
+        return search.kneighbors(table.encode(rows, table.generated))[0]
+
+    near, far = distances(samples, seen), distances(samples, others[: len(seen)])
+    copying = (1 + np.sign(far - near).mean()) / 2, near.mean() / distances(others, seen).mean()
     valid = table.allows(samples).all(axis=1).mean()
-    return [cross_val_score(trees, both, is_real, cv=folds).mean(), valid, near / usual]
+    return [cross_val_score(trees, both, is_real, cv=folds).mean(), valid, *copying]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="+", choices=TABLES)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--rows", type=int, default=2_000)
+    parser.add_argument("--rows", type=int, default=1_000)
     parser.add_argument("--workdir", type=Path, default=Path("runs/tables"))
     flags, lines = parser.parse_args(), []
     for name in flags.tables:
@@ -119,7 +122,7 @@ def main() -> None:
             seen = split_source(data, 0.2).train[:] if method == "mmjax" else data.train.examples
             found = scores(samples, others, data, seen)
             lines.append([name, method, *found, json.loads(timing.read_text())])
-    headers = ["Table", "Method", "C2ST", "Valid rows", "Distance to training rows", "Seconds"]
+    headers = ["Table", "Method", "C2ST", "Valid rows", "Nearer to training", "Distance", "Seconds"]
     print(tabulate(lines, headers, "github", floatfmt=".3f"))
 
 

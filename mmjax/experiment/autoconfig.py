@@ -13,12 +13,12 @@ from mmjax.nets import suits_unet
 
 AUTO = "auto"
 # The values with which a config leaves the flow's training to be chosen.
-AUTOMATIC = {"flow.coupling": AUTO, "flow.train_steps": 0, "flow.batch_size": 0}
+AUTOMATIC = {"flow.coupling": AUTO, "flow.batch_size": 0, "flow.learning_rate": 0}
 # A UNet folds pixels into channels down to this side, while they still fit through its width.
 _FOLDED_SIDE, _FOLDED_CHANNELS = 8, 48
 
-_USUAL = {"coupling": "exact", "train_steps": 4_000, "batch_size": 64}
-_FOR_TABLES = {"coupling": "independent", "train_steps": 6_000, "batch_size": 256}
+_USUAL = {"coupling": "exact", "batch_size": 64, "learning_rate": 2e-3}
+_FOR_TABLES = {"coupling": "independent", "batch_size": 256, "learning_rate": 5e-3}
 _VALIDATE_EVERY = 100
 
 _log = logging.getLogger(__name__)
