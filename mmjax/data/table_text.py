@@ -171,7 +171,7 @@ def _find_header(rows: FirstRows, reading: Reading) -> tuple[list[str], int]:
         if full and (reading.header == "yes" or any(reading.columns)):
             return rows[full[0]], full[0] + 1
         raise UserError(
-            "it has no column of numbers. If it is categories below a header, set data.header=yes."
+            "it has no column of numbers. If its first full row is a header, set data.header=yes."
         )
     first = next(line for line in rows if 2 * len(values[line] & numeric) >= len(numeric))
     if reading.header == "no":

@@ -90,6 +90,7 @@ def _check_condition_columns(config: ConfigDict) -> None:
     refused = {
         "method=swf": config.method == "swf",
         "flow.conditional (name that column among them)": config.flow.conditional,
+        "data.label_column (name it in data.category_columns)": config.data.label_column,
         "correctors (set improve.correctors)": config.correctors,
         "studies": config.studies,
         # Matching by distance would pair each condition with only a part of the noise.

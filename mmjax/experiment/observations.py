@@ -80,6 +80,6 @@ def _check_known(run: SavedRun, index: int, name: str, cells: np.ndarray) -> Non
     if beyond := np.count_nonzero((cells < low) | (cells > high)):
         _log.warning(
             "%d of %d observations have a %s beyond the training rows' %g to %g. Their samples "
-            "are those of the nearer end.",
+            "are those of the nearer end, and are unreliable.",
             *(beyond, len(cells), name, low, high),
         )

@@ -92,9 +92,14 @@ def test_ids_are_left_out_and_labels_kept_by_name_or_number(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a,b\n1.5,2\n\n3,\n4,5\n", "line 4 has nothing in column 'b'"),
-        ("a,b\n1.5,2\n3,NaN\n4,5\n", "line 3 has 'NaN'"),
-        ("a,b\nNA,NA\n3,2\n4,5\n", "line 2 has 'NA'"),
+        ("a,b\n1.5,2\n\n3,two\n4,5\n", "line 4 has 'two' in column 'b'"),
+        ("a,b\n1.5,2\n3,inf\n4,5\n", "line 3 has 'inf'"),
+        ("k,a,b\n" + "u,1.5,2\n" * 4 + "Source: us,,\n", "line 6 has only 'Source: us'"),
+        ("k,a,b\n" + "u,1.5,2\n" * 4 + "Total,,9\n", "line 6, 'Total', is not an example"),
+        ("k,a,b\n" + "u,1.5,2\n" * 4 + ",,8\n", "line 6 is the total"),
+        ("k,a\n" + "Elm,1.5\nelm,2\n" * 2, "column 'k'.*'Elm' and 'elm' may be one"),
+        ("k,a\n" + "u,1.5\n" * 4 + "#REF!,2\n", "line 6 has '#REF!'"),
+        ("k,a\nu,v\nu,v\n", "no column of numbers.*data.header=yes"),
         ("a,b\ncm,kg\n3,2\n4,5\n", "line 2 has 'cm'"),
         ("a,b\n1.5,2\n3,1e99\n", "too large"),
         ("a,b\n1.5,2\n3,4,5\n4,5\n", "line 3.*3 cells"),
@@ -110,7 +115,6 @@ def test_ids_are_left_out_and_labels_kept_by_name_or_number(read):
         ("36,6\n37,0\n-3,2\n", "commas may be decimal.*data.decimal"),
         ("2019,2020,2021\n1,5,9\n7,3,4\n", "line 1 may be"),
         ("4000,3998,3996\n1,5,8\n7,3,4\n", "line 1 may be"),
-        ("NA,NA\n1.5,2\n3,4\n", "line 1 has 'NA'"),
         ("1.125 2\n#9.5 9.5\n3 4\n5 1\n", "line 2 has '#9.5'"),
         (",a,b\nx,1,2\ny,2,5\nMean,1.5,3.5\n", "line 4, 'Mean', is not an example"),
         (',a\nx,1\n"big,2\ny,3\nz",4\nw,5\n', "quote in line 3"),
@@ -166,3 +170,32 @@ def test_compare_reads_both_sides_alike_and_finds_columns_by_name(tmp_path):
         load_data(tmp_path / "x.npz", id_columns=[1])
     with pytest.raises(UserError, match="Unknown option 'imagesize'"):
         load_data(table, imagesize=3)
+
+
+@pytest.mark.parametrize("empty", ["", "NA", "n/a", "NaN", "?"])
+def test_text_is_categories_and_a_missing_number_is_nan(read, empty):
+    source = read("a;kind;b\n" + f"{empty};x y;1,5\n2;None;{empty}\n3;;2\n4;x  y;3\n" * 2)
+    assert source.categories == ((), ("None", "x y"), ())
+    expected = [[np.nan, 1, 1.5], [2, 0, np.nan], [3, np.nan, 2], [4, 1, 3]]
+    np.testing.assert_array_equal(source.train.examples, expected * 2)
+
+
+def test_a_workbooks_empty_cells_text_and_flags_read_as_its_csvs(read, tmp_path):
+    book, rows = openpyxl.Workbook(), [[1.5, "u", True], [None, None, False], [2, "u", True]] * 2
+    for row in (["a", "b", "c"], *rows):
+        book.active.append(row)
+    book.save(tmp_path / "x.xlsx")
+    ours, theirs = (
+        read_source(tmp_path / "x.xlsx"),
+        read("a,b,c\n" + "1.5,u,True\n,,False\n2,u,True\n" * 2),
+    )
+    np.testing.assert_array_equal(ours.train.examples, theirs.train.examples)
+    assert ours.categories == theirs.categories == ((), ("u",), ("False", "True"))
+
+
+def test_numbers_named_as_categories_keep_their_text_and_a_second_source_their_indices(read):
+    first = read("zip,a\n02134,1.5\n-1,2\n", category_columns="zip")
+    assert first.categories == (("-1", "02134"), ())
+    second = read("a,zip\n1,02134\n2,0\n", columns=first.columns, categories=first.categories)
+    assert second.train.examples.tolist() == [[1, 1], [2, 2]]
+    assert read("u,v\nx,y\nx,y\n", header="yes").categories == (("x",), ("y",))

@@ -14,6 +14,7 @@ from mmjax.fields import field_arguments
 from mmjax.storage.checkpoints import open_checkpoints
 from mmjax.training.loop import read_history, train
 from mmjax.training.step import TrainConfig, Trainer
+from mmjax.training.validation import Validation
 
 DATA = np.random.default_rng(0).normal(3, 0.1, (20, 2)).astype(np.float32)
 TRAIN_CONFIG = TrainConfig(10, 8, 0.1, warmup_steps=2, linear_decay=True, checkpoint_every=5)
@@ -113,3 +114,24 @@ def test_the_learning_rate_warms_up_and_decays(decay, rates):
         # Under a constant gradient, Adam's step is its learning rate.
         update, state = optimizer.update(jnp.ones(()), state)
         assert -update == pytest.approx(rate, rel=1e-4)
+
+
+def test_the_weights_with_the_lowest_validation_loss_are_kept_across_a_stop(tmp_path):
+    config = TrainConfig(20, 8, 0.2, ema_decay=0.0, checkpoint_every=12)
+    trainer = Trainer(Constant(0.0), field_arguments((2,)), loss, config, 0)
+    # On their way to the training data at 3, the weights pass the validation examples at 1.
+    validation = Validation(trainer, (np.ones((50, 2), np.float32),), every=1)
+
+    def interrupted(start, stop):
+        if start == 15 * 8:
+            raise KeyboardInterrupt
+        return batches(start, stop)
+
+    options = {"directory": tmp_path, "name": "flow", "validation": validation}
+    with pytest.raises(KeyboardInterrupt):
+        train(trainer, interrupted, **options)
+    for stream in (batches, None):
+        np.testing.assert_allclose(
+            train(trainer, stream, **options)["params"]["value"], 1, atol=0.1
+        )
+    assert read_history(tmp_path)[-1]["validation"] > 2
