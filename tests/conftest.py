@@ -111,7 +111,8 @@ def server(tmp_path_factory, monkeypatch):
                 content = content[int(self.headers["Range"].removeprefix("bytes=")[:-1]) :]
             self.send_response(206 if resumes else 200)
             self.send_header("Content-Length", str(len(content)))
-            self.send_header("ETag", version)
+            if not resumes:
+                self.send_header("ETag", version)
             self.end_headers()
             content = content[: len(content) // 2] if fault == "cut" else content
             state.sent += len(content)

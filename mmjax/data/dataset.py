@@ -51,6 +51,7 @@ class Source(NamedTuple):
     columns: tuple[str, ...] = ()
     label_names: tuple[str, ...] = ()
     categories: Sequence[Sequence[str]] = ()
+    label_column: str = ""
 
     @classmethod
     def cut(cls, whole: Dataset, training: int) -> "Source":

@@ -25,6 +25,7 @@ class Reading(NamedTuple):
         columns: The column names of another source, to select in that order. Each is "" if that
             source has no header.
         categories: That source's categories in each of those columns, which keep their indices.
+        every_row: Whether a table may hold what looks like ids, totals or remarks.
     """
 
     image_size: int | None = None
@@ -41,6 +42,7 @@ class Reading(NamedTuple):
     decimal: str = ""
     columns: Sequence[str] = ()
     categories: Sequence[Sequence[str]] = ()
+    every_row: bool = False
 
 
 _CHOICES = {

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -34,6 +35,8 @@ _MISSING = {*filter(None, EMPTY), "inf", "-inf"}
 # A first row may be a header if it has a pattern that under this fraction of the other rows have.
 _RARE = 0.05
 
+_log = logging.getLogger(__name__)
+
 
 class TextTable(NamedTuple):
     """A table whose cells are still text.
@@ -53,6 +56,9 @@ class TextTable(NamedTuple):
     delimiter: str
     decimal: str
     stored: Float[np.ndarray, "rows columns"] | None = None
+
+    def column_name(self, index: int) -> str:
+        return f"column {self.names[index]!r}" if self.names else f"column {index + 1}"
 
 
 def read_text_table(path: Path, reading: Reading) -> TextTable:
@@ -87,6 +93,8 @@ def _from_text(text: str, delimiter: str, decimal: str, reading: Reading) -> Tex
     columns = _columns(text, delimiter, first, _usual_width(rows))
     filled = np.any([pc.not_equal(column, "").to_numpy() for column in columns], axis=0)
     lines = first + np.flatnonzero(filled)
+    if len(columns) == 1 and len(lines) and (skipped := lines[-1] - first + 1 - len(lines)):
+        _log.warning("%d empty rows are skipped. Write NA in any that are missing values.", skipped)
     if any(names[len(columns) :]):
         raise UserError(f"its header names more columns than the {len(columns)} of its rows.")
     names = (names + [""] * len(columns))[: len(columns)] if names else []
@@ -167,15 +175,16 @@ def _find_header(rows: FirstRows, reading: Reading) -> tuple[list[str], int]:
     later = list(values.values())[len(rows) // 2 :]
     numeric = {n for n in range(width) if 2 * sum(n in row for row in later) > len(later)}
     if not numeric:
-        full = [line for line, row in rows.items() if len(row) == width and all(row)]
-        if full and (reading.header == "yes" or any(reading.columns)):
-            return rows[full[0]], full[0] + 1
-        raise UserError(
-            "it has no column of numbers. If its first full row is a header, set data.header=yes."
-        )
+        # A title has only its first cell.
+        lines = [n for n, row in rows.items() if len(row) == width and any(row[width > 1 :])]
+        if not (lines and (reading.header or any(reading.columns))):
+            raise UserError("it has no column of numbers. If that is right, set data.header.")
+        return ([], lines[0]) if reading.header == "no" else (rows[lines[0]], lines[0] + 1)
     first = next(line for line in rows if 2 * len(values[line] & numeric) >= len(numeric))
     if reading.header == "no":
-        return [], first
+        # Rows before that one may have many empty cells.
+        sparse = (n for n, row in rows.items() if values[n] and _has_no_text(row, numeric))
+        return [], min(first, next(sparse, first))
     above = _just_above(first, rows)
     for line in above:
         # pandas leaves its row names unnamed, and R leaves out even their empty name.
@@ -195,11 +204,18 @@ def _find_header(rows: FirstRows, reading: Reading) -> tuple[list[str], int]:
 
 def _values_in(row: list[str]) -> set[int]:
     """Returns the indices of the cells that hold a number, an error or a missing value."""
+    # Na is sodium.
     return {
         n
         for n, cell in enumerate(row)
-        if looks_like_a_number(cell) or is_error(cell) or cell.lower() in _MISSING
+        if looks_like_a_number(cell)
+        or is_error(cell)
+        or (cell.lower() in _MISSING and cell != "Na")
     }
+
+
+def _has_no_text(row: list[str], indices: set[int]) -> bool:
+    return len(row) > max(indices) and {n for n in indices if row[n]} <= _values_in(row)
 
 
 def _just_above(first: int, rows: FirstRows) -> list[int]:

@@ -22,14 +22,12 @@ from mmjax.data.numbers import (
     looks_like_a_number,
 )
 from mmjax.data.reading import Reading
+from mmjax.data.table_checks import LEAVE_OUT, refuse_ids, refuse_remarks, refuse_totals
 from mmjax.data.table_text import TextTable, read_text_table
 from mmjax.errors import UserError, explaining
 from mmjax.storage.samples import unquoted
 
-_ID_NAME = re.compile(r"(?i:(.*[ _.-])?id|index|row|no\.?|#|unnamed: \d+)|.*[a-z]I[Dd]")
-_SUMMARY_NAME = re.compile(r"(?i)((grand )?totals?|sum|mean|average|median|s\.?t?d\.?(ev)?):?")
-_HINT = "Name it in data.id_columns to leave it out, or in data.label_column if it has classes."
-_CELLS_EXAMINED, _MOST_CATEGORIES = 20, 100
+_CELLS_EXAMINED, _MOST_CATEGORIES = 5_000, 100
 
 
 def read_table(path: Path, reading: Reading) -> Source:
@@ -43,20 +41,22 @@ def read_table(path: Path, reading: Reading) -> Source:
     cells, categories = np.empty((len(table.lines), len(table.columns))), {}
     if numeric:
         cells[:, numeric] = numbers = _numbers(table, numeric)
-        _refuse_ids(table, numeric, numbers)
-        _refuse_totals(table, numeric, numbers)
-        _refuse_remarks(table, numbers)
+        if not reading.every_row:
+            refuse_ids(table, numeric, numbers)
+            refuse_totals(table, numeric, numbers)
+            refuse_remarks(table, numeric, known)
     for index, names in known.items():
         distinct, positions = _texts(table, index)
-        with explaining(f"in {_column_name(table, index)}"):
+        with explaining(f"in {table.column_name(index)}"):
             found, categories[index] = category_indices(distinct.tolist(), names)
         cells[:, index] = found[positions]
     labels = None if label is None else _labels(table, label)
-    shown = [_column_name(table, index) for index in indices]
+    shown = [table.column_name(index) for index in indices]
     return Source(
         as_dataset(cells[:, indices], labels, names=shown, allow_empty=True),
         columns=tuple(table.names[n] for n in indices if table.names),
         categories=tuple(categories.get(n, ()) for n in indices if categories),
+        label_column=table.names[label] if table.names and label is not None else "",
     )
 
 
@@ -71,18 +71,21 @@ def _text_columns(
     found = [index for index in indices if index not in asked and _is_text(table.columns[index])]
     for index in found:
         cells = table.columns[index].filter(pc.not_equal(table.columns[index], ""))
-        if len(distinct := cells.unique()) > min(_MOST_CATEGORIES, len(table.lines) / 2):
+        if len(distinct := cells.unique()) > min(_MOST_CATEGORIES, len(cells) / 2):
             raise UserError(
-                f"{_column_name(table, index)} is not numbers: it has {len(distinct):,} different "
-                f"texts, such as {distinct[0].as_py()[:40]!r}. {_HINT} To generate those texts, "
+                f"{table.column_name(index)} is not numbers: it has {len(distinct):,} different "
+                f"texts, such as {distinct[0].as_py()[:40]!r}. {LEAVE_OUT} To generate those, "
                 "name it in data.category_columns."
             )
     return {index: () for index in indices if index in asked or index in found}
 
 
 def _is_text(cells: pa.ChunkedArray) -> bool:
-    first = cells.filter(pc.invert(_are_empty(cells)))[:_CELLS_EXAMINED].to_pylist()
-    return 2 * sum(looks_like_a_number(cell) or is_error(cell) for cell in first) < len(first)
+    """Counts each different cell once, so that a frequent mark such as "-" can't decide it."""
+    distinct = cells[:: -(-len(cells) // _CELLS_EXAMINED)].unique()
+    some = distinct.filter(pc.invert(_are_empty(distinct)))[:_MOST_CATEGORIES].to_pylist()
+    are_numbers = [looks_like_a_number(cell) for cell in some if not is_error(cell)]
+    return 2 * sum(are_numbers) < len(are_numbers)
 
 
 def _are_empty(cells: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -128,8 +131,14 @@ def _select_columns(table: TextTable, reading: Reading) -> tuple[int | None, lis
         row_names = index == 0 and bool(table.names)
         if unnamed and row_names and index not in left_out:
             _check_row_names(table)
-        if unnamed and (row_names or pc.all(pc.equal(column, "")).as_py()):
+        empty = pc.equal(column, "")
+        if unnamed and (row_names or pc.all(empty).as_py()):
             left_out.add(index)
+        elif unnamed and table.names and index not in left_out and pc.any(empty).as_py():
+            raise UserError(
+                f"column {index + 1} has no name, and may hold notes. Name it, or leave it out "
+                f"with data.id_columns={index + 1}."
+            )
     if not (indices := [n for n in range(len(table.columns)) if n not in left_out]):
         raise UserError("no column is left, once its ids and labels are taken out.")
     return label, indices
@@ -182,14 +191,14 @@ def _not_computed(table: TextTable, index: int, row: int) -> UserError:
     found = f"line {table.lines[row]} has {cell.removeprefix(f'{UNCOMPUTED} ')!r:.60}"
     if cell.startswith(UNCOMPUTED):
         return UserError(
-            f"{found} in {_column_name(table, index)}, a formula with no value yet. "
+            f"{found} in {table.column_name(index)}, a formula with no value yet. "
             "Open the workbook in a spreadsheet program, and save it."
         )
-    return UserError(f"{found} in {_column_name(table, index)}. Correct or remove that row.")
+    return UserError(f"{found} in {table.column_name(index)}. Correct or remove that row.")
 
 
 def _not_a_number(table: TextTable, index: int, row: int) -> UserError:
-    cells, column = table.columns[index], _column_name(table, index)
+    cells, column = table.columns[index], table.column_name(index)
     if is_error(cells[row].as_py()):
         return _not_computed(table, index, row)
     return UserError(
@@ -197,42 +206,3 @@ def _not_a_number(table: TextTable, index: int, row: int) -> UserError:
         "finite number like the others. Fix or empty that cell, or name the column in "
         "data.id_columns to leave it out, or in data.category_columns."
     )
-
-
-def _refuse_ids(table: TextTable, indices: list[int], numbers: np.ndarray) -> None:
-    for index, values in zip(indices, numbers.T, strict=True):
-        name_matches = table.names and _ID_NAME.fullmatch(table.names[index])
-        values = values[~np.isnan(values)]
-        if name_matches and not np.any(values % 1) and len(np.unique(values)) == len(values) > 0:
-            raise UserError(
-                f"{_column_name(table, index)} looks like ids. {_HINT} If not, rename it."
-            )
-
-
-def _refuse_totals(table: TextTable, indices: list[int], numbers: np.ndarray) -> None:
-    for column in (column for n, column in enumerate(table.columns) if n not in indices):
-        for row in (0, len(numbers) - 1):
-            name_matches = _SUMMARY_NAME.fullmatch(name := column[row].as_py())
-            if name_matches and pc.sum(pc.equal(column, name)).as_py() == 1:
-                raise UserError(f"line {table.lines[row]}, {name!r}, is not an example. Remove it.")
-    # A row of totals may leave some columns empty.
-    filled = np.nan_to_num(numbers[:, ~np.isnan(numbers[-1])])
-    others, last = filled[:-1], filled[-1]
-    beyond = np.abs(last) > np.abs(others).max(axis=0, initial=0)
-    if len(others) > 2 and beyond.any() and np.allclose(last, others.sum(axis=0), rtol=1e-3):
-        raise UserError(f"line {table.lines[-1]} is the total of the others. Remove that row.")
-
-
-def _refuse_remarks(table: TextTable, numbers: np.ndarray) -> None:
-    """A footnote or a subheading would otherwise be read as an example with empty cells."""
-    for row in np.flatnonzero(np.isnan(numbers).all(axis=1)).tolist():
-        filled = [text for column in table.columns if (text := column[row].as_py())]
-        if len(filled) == 1 and len(table.columns) > 2:
-            raise UserError(
-                f"line {table.lines[row]} has only {filled[0][:60]!r}. Remove it if it is a "
-                "remark, or write NA in its cells of numbers if it is an example."
-            )
-
-
-def _column_name(table: TextTable, index: int) -> str:
-    return f"column {table.names[index]!r}" if table.names else f"column {index + 1}"

@@ -40,7 +40,20 @@ def read_cells(path: Path, reading: Reading) -> Cells:
     name = _chosen(list(sheets), filled, reading)
     rows = sheets[name].to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True)
     cells = [[cell.value if isinstance(cell, CellError) else cell for cell in row] for row in rows]
-    return _with_uncomputed(cells, formulas.get(name, {}), stale)
+    cells = _with_uncomputed(cells, formulas.get(name, {}), stale)
+    # Only an empty cell can be part of a merged one. calamine reads no such ranges from a .ods.
+    if path.suffix.lower() != ".ods" and any(None in row for row in cells):
+        _fill_merged(cells, book.get_sheet_by_name(name, load_merged_cells=True).merged_cell_ranges)
+    return cells
+
+
+def _fill_merged(cells: Cells, ranges: list[tuple[tuple[int, int], tuple[int, int]]]) -> None:
+    """Repeats the value of a cell that spans several rows, in those that have other cells."""
+    filled = [any(cell is not None for cell in row) for row in cells]
+    for (top, column), (bottom, _) in ranges:
+        for row in range(top + 1, min(bottom + 1, len(cells))):
+            if filled[row] and column < len(cells[row]):
+                cells[row][column] = cells[top][column]
 
 
 def _chosen(names: list[str], filled: list[str], reading: Reading) -> str:
@@ -71,6 +84,8 @@ def _formulas(path: Path) -> tuple[dict[str, Formulas], bool]:
                 f"its formula {found[1].decode()!r} has no value yet. Open the workbook in a "
                 "spreadsheet program, and save it."
             )
+        if search("content.xml", rb'number-rows-spanned="([2-9]|\d\d)'):
+            raise UserError("it has cells that span several rows. Save it as a .xlsx.")
         stale = bool(search("xl/workbook.xml", rb'fullCalcOnLoad="(1|true)"'))
         if not search("xl/worksheets/", _XLSX_FORMULA if stale else _XLSX_FORMULA_WITHOUT_VALUE):
             return {}, False

@@ -19,7 +19,7 @@ from mmjax.experiment.features import check_size
 from mmjax.experiment.pretrained import LoadedFlow, fingerprint_classes
 from mmjax.experiment.rules import check_values
 from mmjax.experiment.search import is_tuned
-from mmjax.experiment.tables import column_indices
+from mmjax.experiment.tables import check_known, column_indices
 from mmjax.flows.fingerprint import fingerprint
 from mmjax.pretrained.families import UserFlow
 from mmjax.sampling.presets import PRESETS
@@ -199,8 +199,6 @@ def check_meaning(
     sides: dict[str, tuple[Sequence[Any], Sequence[Any]]] = {
         "columns": (loaded.columns, data.columns)
     }
-    if loaded.units and loaded.units.table:
-        _check_table(config, data, loaded)
     if config.flow.conditional:
         sides["classes"] = loaded.class_names, class_names
     for what, (then, now) in sides.items():
@@ -210,6 +208,8 @@ def check_meaning(
                 f"{config.data.source} has {list(now)!r:.200}. "
                 "Give them those names, in that order."
             )
+    if loaded.units and loaded.units.table:
+        _check_table(config, data, loaded)
     if config.data.log1p and loaded.units and not loaded.units.log1p:
         raise UserError(f"{config.flow.pretrained} was trained without data.log1p. Turn it off.")
 
@@ -224,6 +224,8 @@ def _check_table(config: ConfigDict, data: Source, loaded: LoadedFlow) -> None:
     key, count = "data.condition_columns", len(table.columns)
     if tuple(column_indices(key, config[key], data.columns, count)) != table.given:
         raise UserError(f"Set {key} as it was for {name}.")
+    with explaining(f"{name} can't model {config.data.source}"):
+        check_known(table, data.train.examples, range(count), data.columns, data.categories)
 
 
 def _check_use(config: ConfigDict, classes: int, loaded: LoadedFlow) -> None:

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from mmjax.data.columns import Table
+import numpy as np
+
+from mmjax.data.columns import Standardised, Table
 from mmjax.data.dataset import Subset
 from mmjax.data.reading import columns_like, images_like
 from mmjax.data.sources import read_source
@@ -16,6 +18,7 @@ from mmjax.experiment.tables import MOST_ROWS, has_empty_cells
 from mmjax.metrics.distances import MAX_KEPT
 from mmjax.metrics.neighbours import precision_and_recall
 from mmjax.metrics.scaling import fit_scaling
+from mmjax.storage.samples import Categories
 
 
 def compare(
@@ -68,9 +71,7 @@ def compare(
     sides = [side.dataset.examples for side in (real, drawn)]
     if source.categories or any(map(has_empty_cells, sides)):
         # Categories and empty cells have no units of their own to be measured in.
-        rows, every_column = real.at_most(MOST_ROWS)[:], range(shape[0])
-        table = Table.fit(rows, source.categories, unbounded=every_column)
-        units = standardised = Units.of_table(table)
+        units = standardised = Units.of_table(_table_of_both(drawn, real, source.categories))
     else:
         units, standardised = Units.fit(real, standardise=False), Units.fit(train, standardise=True)
     reference_set = ReferenceSet(real, load_features(features, str(weights), splits.train, units))
@@ -81,6 +82,22 @@ def compare(
     if len(shape) == 1:
         metrics["c2st"] = c2st_of(drawn, real)
     return metrics | {"copies": nearest.copies, "protocol": protocol}
+
+
+def _table_of_both(samples: Subset, reference: Subset, categories: Categories) -> Table:
+    """Numbers take the reference's scale. Either side's categories and empty cells count."""
+    ours, real = (side.at_most(MOST_ROWS)[:] for side in (samples, reference))
+    every_column = range(real.shape[1])
+    own, both = (
+        Table.fit(rows, categories, unbounded=every_column).columns
+        for rows in (real, np.vstack([real, ours]))
+    )
+    return Table(
+        tuple(
+            either._replace(transform=transform) if isinstance(transform, Standardised) else either
+            for (transform, _), either in zip(own, both, strict=True)
+        )
+    )
 
 
 def _standardised_precision_and_recall(

@@ -134,7 +134,9 @@ def _class_indices(
     if label is not None:
         asked = look_up(by_name(labels, run.label_names), str(label), "label")
         return np.full(count, labels.index(asked), np.int32)
-    return np.asarray(run.model.source.cond(key, count)) if isinstance(run.model, Sampler) else None
+    if isinstance(run.model, Sampler):
+        return np.asarray(run.model.source.cond(key, count))
+    return np.asarray(run.model.space.draw_classes(sample_keys(key, np.arange(count))))
 
 
 def _labels(run: SavedRun) -> list[Any]:
@@ -176,7 +178,7 @@ def _write_csv(
     columns, categories, name = (
         list(run.columns),
         list(run.categories),
-        run.config.data.label_column,
+        run.label_column,
     )
     if classes is not None and name:
         (width,), names = run.units.shape, list(map(str, _labels(run)))

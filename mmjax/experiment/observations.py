@@ -1,7 +1,6 @@
 """The values of the condition columns that `generate` draws samples for."""
 
 import csv
-import logging
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,11 +12,9 @@ from mmjax.data.reading import reading_options
 from mmjax.data.sources import read_source
 from mmjax.errors import UserError, explaining
 from mmjax.experiment.saved import SavedRun
-from mmjax.experiment.tables import column_indices, column_names
+from mmjax.experiment.tables import check_known, column_indices, column_names
 
 type Given = str | Path | Mapping[str, object]
-
-_log = logging.getLogger(__name__)
 
 
 def read_observations(given: Given | None, run: SavedRun) -> Rows | None:
@@ -38,15 +35,15 @@ def read_observations(given: Given | None, run: SavedRun) -> Rows | None:
     if isinstance(given, Mapping):
         cells = _typed_cells(given, names, categories)
     else:
-        options = reading_options(run.config.data) | {"categories": categories}
+        options = reading_options(run.config.data) | {"categories": categories, "every_row": True}
         options["columns"] = names if run.columns else [""] * len(names)
         cells = read_source(given, **options).train.examples
     if cells.shape[1:] != (len(names),):
         raise UserError(f"{given} must have the columns {', '.join(names)}, not {cells.shape[1:]}.")
     rows = np.full((len(cells), len(table.columns)), np.nan, np.float32)
     rows[:, table.given] = cells
-    for index, name in zip(table.given, names, strict=True):
-        _check_known(run, index, name, rows[:, index])
+    with explaining("Cannot use those observations"):
+        check_known(table, rows, table.given, run.columns, run.categories)
     return rows
 
 
@@ -61,25 +58,5 @@ def _typed_cells(
         with (path := Path(folder, "observation.csv")).open("w", encoding="utf-8") as file:
             header = [names[index] for index in indices]
             csv.writer(file, quoting=csv.QUOTE_ALL).writerows([header, observation.values()])
-        return read_source(path, header="yes", columns=names, categories=categories).train.examples
-
-
-def _check_known(run: SavedRun, index: int, name: str, cells: np.ndarray) -> None:
-    assert run.units.table
-    if not len(unknown := np.flatnonzero(~run.units.table.columns[index].allows(cells))):
-        return
-    transform, first = run.units.table.columns[index].transform, unknown[0]
-    if np.isnan(cells[unknown]).any():
-        row = unknown[np.isnan(cells[unknown])][0]
-        raise UserError(f"Observation {row + 1} has no {name}, which every training row has.")
-    values = getattr(transform, "values", [])
-    if run.categories and (names := run.categories[index]):
-        known = ", ".join(names[int(value)] for value in values)
-        raise UserError(f"The {name} of observation {first + 1} is none of: {known}.")
-    low, high = min(values, default=np.inf), max(values, default=-np.inf)
-    if beyond := np.count_nonzero((cells < low) | (cells > high)):
-        _log.warning(
-            "%d of %d observations have a %s beyond the training rows' %g to %g. Their samples "
-            "are those of the nearer end, and are unreliable.",
-            *(beyond, len(cells), name, low, high),
-        )
+        options = {"header": "yes", "columns": names, "categories": categories, "every_row": True}
+        return read_source(path, **options).train.examples

@@ -128,6 +128,7 @@ def _prepare(
     if config.schedule.features not in ("", name):
         tuning_features = load_features(config.schedule.features, "", splits.train, units)
     names = in_use(columns=columns, label_names=data.label_names, categories=data.categories)
+    names |= in_use(label_column=data.label_column)
     own = loaded.flow.field if loaded and isinstance(loaded.flow, UserFlow) else None
     latent_flow = own if own and own.has_latents else None
     parts = splits, units, features, tuning_features, classes, source, names, latent_flow

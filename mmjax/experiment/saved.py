@@ -13,14 +13,14 @@ from mmjax.data.reading import columns_like, images_like, reading_options
 from mmjax.data.sources import read_source
 from mmjax.data.splits import load_split
 from mmjax.data.units import Units
-from mmjax.errors import UserError, look_up
+from mmjax.errors import UserError, explaining, look_up
 from mmjax.experiment.config.loading import complete
 from mmjax.experiment.context import class_count, is_conditional, taking_classes
 from mmjax.experiment.correctors import build_corrector, stored_params
 from mmjax.experiment.flow import as_sampled
 from mmjax.experiment.pretrained import flow_of_run, needless_flow, state_shape, stored_classes
 from mmjax.experiment.search import IMPROVED
-from mmjax.experiment.tables import has_empty_cells
+from mmjax.experiment.tables import check_known, has_empty_cells
 from mmjax.experiment.workdir import SAMPLER, SOURCE, finished_results
 from mmjax.fields import Field
 from mmjax.flows.flow import as_flow
@@ -47,6 +47,7 @@ class SavedRun(NamedTuple):
     label_names: tuple[str, ...]
     classes: ClassList | None = None
     categories: Sequence[Sequence[str]] = ()
+    label_column: str = ""
 
 
 def load(
@@ -95,7 +96,7 @@ def open_run(
     results = finished_results(workdir)
     config, units = complete(results["config"]), Units.from_record(results["units"])
     columns, names = (tuple(results.get(key, ())) for key in ("columns", "label_names"))
-    categories = results.get("categories", ())
+    of_table = results.get("categories", ()), results.get("label_column", config.data.label_column)
     name = name or (results["rows"][0]["name"] if first_row else results["chosen"])
     row = look_up({row["name"]: row for row in results["rows"]}, name, "row")
     folders = {name: workdir / "stages" / folder for name, folder in results["networks"].items()}
@@ -108,7 +109,7 @@ def open_run(
                 "Run again with a higher swf.max_record_gb, or with the evaluation.count you need."
             )
         return SavedRun(
-            row["name"], sliced_flow.load(path), units, config, columns, names, None, categories
+            row["name"], sliced_flow.load(path), units, config, columns, names, None, *of_table
         )
 
     velocity = as_sampled(config, flow_of_run(workdir, results, flow, check_flow).flow)
@@ -130,7 +131,7 @@ def open_run(
     given = np.zeros((0, units.condition_width), np.float32) if units.condition_width else None
     source = SourceDistribution(points, classes.population() if classes else given)
     sampler = spec.build(velocity, shape, source, correctors)
-    return SavedRun(name, sampler, units, config, columns, names, classes, categories)
+    return SavedRun(name, sampler, units, config, columns, names, classes, *of_table)
 
 
 def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -> Dataset:
@@ -153,6 +154,9 @@ def read_examples(source: str | Path, run: SavedRun, split: str | None = None) -
     # A folder of grey images is read with one channel, even for a flow of three.
     if examples.shape[1:] not in (shape, (*shape[:2], 1) if run.units.images else shape):
         raise UserError(f"This run takes examples of shape {shape}, not {examples.shape[1:]}.")
+    if run.units.table:
+        with explaining(f"Cannot use {source}"):
+            check_known(run.units.table, examples, range(shape[0]), run.columns, run.categories)
     return Dataset(np.broadcast_to(examples, (len(examples), *shape)), labels)
 
 

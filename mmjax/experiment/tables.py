@@ -6,10 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from mmjax.data.columns import Column, OneHot, Quantiles, Rows, Table
+from mmjax.data.columns import Column, OneHot, Quantiles, Rows, Standardised, Table
 from mmjax.data.dataset import Source, Subset, in_batches
 from mmjax.errors import UserError, explaining, look_up
 from mmjax.experiment.context import is_conditional
+from mmjax.experiment.workdir import RESULTS, finished_results
+from mmjax.storage.paths import as_path
+from mmjax.storage.samples import Categories
 
 # That transforms are fitted to.
 MOST_ROWS = 200_000
@@ -30,7 +33,9 @@ def generate_labels(config: ConfigDict) -> None:
     data, given_by_swf = config.data, config.method == "swf" and config.swf.task == "classes"
     if not data.label_column or given_by_swf or is_conditional(config, *config.correctors):
         return
-    if transforms_columns(config):
+    earlier = as_path(config.flow.pretrained)
+    from_run = config.flow.pretrained and (earlier / RESULTS).is_file()
+    if transforms_columns(config) or (from_run and "table" in finished_results(earlier)["units"]):
         data.category_columns, data.label_column = (*data.category_columns, data.label_column), ""
     else:
         _log.warning("Samples will have no %s. Set flow.conditional=true.", data.label_column)
@@ -79,6 +84,31 @@ def check_untransformed(config: ConfigDict, name: str, data: Source) -> None:
 
 def has_empty_cells(examples: np.ndarray) -> bool:
     return examples.ndim == 2 and any(np.isnan(batch).any() for batch in in_batches(examples))
+
+
+def check_known(
+    table: Table, rows: Rows, indices: Sequence[int], names: Sequence[str], categories: Categories
+) -> None:
+    """Refuses cells that the transforms have no coordinates for, and warns of any they clip."""
+    names = column_names(names, len(table.columns))
+    for index in indices:
+        name, cells, (transform, has_empty) = names[index], rows[:, index], table.columns[index]
+        if not has_empty and len(empty := np.flatnonzero(np.isnan(cells))):
+            raise UserError(f"row {empty[0] + 1} has no {name}, which every training row has.")
+        if isinstance(transform, Standardised):
+            continue
+        if categories and (texts := categories[index]):
+            if len(unknown := np.flatnonzero(~table.columns[index].allows(cells))):
+                known = ", ".join(texts[int(value)] for value in transform.values)
+                raise UserError(f"the {name} of row {unknown[0] + 1} is none of: {known:.300}.")
+            continue
+        low, high = min(transform.values, default=np.inf), max(transform.values, default=-np.inf)
+        if beyond := np.count_nonzero((cells < low) | (cells > high)):
+            _log.warning(
+                "In %d of %d rows, %s is beyond the training rows' %g to %g. It is taken as the "
+                "nearer end, so results for those rows are unreliable.",
+                *(beyond, len(cells), name, low, high),
+            )
 
 
 def describe_columns(table: Table, names: Sequence[str]) -> None:

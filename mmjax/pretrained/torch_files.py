@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from mmjax.data.mapped import check_expansion
 from mmjax.errors import UserError
 from mmjax.storage.pickles import unpickle
 from mmjax.storage.tensors import Tensors
@@ -80,6 +81,7 @@ def read_torch_file(path: Path) -> Tensors:
 
 def _read_zip(file: IO[bytes]) -> Tensors:
     with zipfile.ZipFile(file) as archive:
+        check_expansion(Path(file.name), sum(member.file_size for member in archive.infolist()))
         (root,) = zipfile.Path(archive).iterdir()
         if (root / "byteorder").exists() and (root / "byteorder").read_bytes() != b"little":
             raise ValueError("it is big-endian")

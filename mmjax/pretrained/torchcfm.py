@@ -1,6 +1,7 @@
 """Checkpoints of torchcfm's UNet."""
 
 import itertools
+import logging
 import re
 from pathlib import Path
 
@@ -33,6 +34,8 @@ _LAYERS = {
     "qkv": ".qkv",
     "out": ".proj_out",
 }
+
+_log = logging.getLogger(__name__)
 
 
 def read_torchcfm(name: str, *, ema: bool, heads: int, head_channels: int) -> NetworkFlow:
@@ -68,6 +71,8 @@ def _state_dict(tensors: Tensors, ema: bool) -> Tensors:
             f"it has no {_PARTS[ema][:-1]}, only {chosen}. Change ema, or save one state_dict()."
         )
     (prefix,) = chosen
+    if prefix.removeprefix("module.") and bool(_EMA.match(prefix)) != ema:
+        _log.warning("The checkpoint's only state dict is used, which is %s.", prefix[:-1])
     return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
 
 

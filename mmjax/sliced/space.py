@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Key, Shaped
 
 from mmjax import randomness
 from mmjax.errors import UserError
-from mmjax.fields import Batch, BatchLike, as_state
+from mmjax.fields import Batch, BatchLike, Classes, as_state
 from mmjax.metrics.scaling import Scaling, fit_scaling, is_spatial
 from mmjax.sliced.conditions import Encoded
 from mmjax.sliced.means import Centre, fit_centre
@@ -96,8 +96,7 @@ class Space(NamedTuple):
             )
         classes = self._classes(labels, len(x))
         if labels is None and self.labels:
-            draws = jax.scipy.special.ndtr(randomness.normal(keys, 1, ()))
-            classes = jnp.searchsorted(np.cumsum(self.frequencies[:-1]), draws)
+            classes = self.draw_classes(keys)
         if images is not None:
             if (images := as_state(images)).shape != x.shape:
                 raise UserError(f"Expected images of shape {x.shape}, not {images.shape}.")
@@ -105,6 +104,10 @@ class Space(NamedTuple):
             if not isinstance(x, jax.core.Tracer) and not jnp.isfinite(x).all():
                 raise UserError("A known value is NaN or infinite. The mask is True where known.")
         return Points(x, classes)
+
+    def draw_classes(self, keys: Key[Array, " batch"]) -> Classes:
+        draws = jax.scipy.special.ndtr(randomness.normal(keys, 1, ()))
+        return jnp.searchsorted(np.cumsum(self.frequencies[:-1]), draws)
 
     def clip(self, points: Points) -> Points:
         """Clips points to the data's range, so that later stages don't move outliers further."""

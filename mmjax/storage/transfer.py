@@ -14,7 +14,7 @@ _TIMEOUT_SECONDS = 30
 def transfer(url: str, path: Path) -> None:
     """Writes the file at `url` to `path`. After a cut, it asks only for the rest."""
     # Ranges count bytes as they are sent, so those must not be compressed.
-    headers = {"Accept-Encoding": "identity"}
+    headers, version = {"Accept-Encoding": "identity"}, None
     progress = tqdm(desc=url.rpartition("/")[2], unit="B", unit_scale=True)
     with requests.Session() as session, path.open("wb") as file, progress:
         for scheme in ("http://", "https://"):
@@ -25,6 +25,7 @@ def transfer(url: str, path: Path) -> None:
                 # A server sends the whole file if it has no ranges, or if the file has changed.
                 if reply.status_code != requests.codes.partial_content:
                     file.truncate(file.seek(0))
+                    version = reply.headers.get("ETag") or reply.headers.get("Last-Modified")
                     progress.reset(int(reply.headers.get("Content-Length", 0)))
                 try:
                     for chunk in reply.iter_content(2**16):
@@ -33,5 +34,5 @@ def transfer(url: str, path: Path) -> None:
                 except requests.RequestException:
                     if not remaining:
                         raise
-            if version := reply.headers.get("ETag") or reply.headers.get("Last-Modified"):
+            if version:
                 headers |= {"Range": f"bytes={file.tell()}-", "If-Range": version}

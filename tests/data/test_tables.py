@@ -94,12 +94,18 @@ def test_ids_are_left_out_and_labels_kept_by_name_or_number(read):
     [
         ("a,b\n1.5,2\n\n3,two\n4,5\n", "line 4 has 'two' in column 'b'"),
         ("a,b\n1.5,2\n3,inf\n4,5\n", "line 3 has 'inf'"),
-        ("k,a,b\n" + "u,1.5,2\n" * 4 + "Source: us,,\n", "line 6 has only 'Source: us'"),
+        ("k,a,b\n" + "u,1.5,2\n" * 4 + "Source: us,,\n", "line 6 has 'Source: us' and no numbers"),
         ("k,a,b\n" + "u,1.5,2\n" * 4 + "Total,,9\n", "line 6, 'Total', is not an example"),
         ("k,a,b\n" + "u,1.5,2\n" * 4 + ",,8\n", "line 6 is the total"),
         ("k,a\n" + "Elm,1.5\nelm,2\n" * 2, "column 'k'.*'Elm' and 'elm' may be one"),
         ("k,a\n" + "u,1.5\n" * 4 + "#REF!,2\n", "line 6 has '#REF!'"),
-        ("k,a\nu,v\nu,v\n", "no column of numbers.*data.header=yes"),
+        ("k,a\n" + ("u,1.5\n" * 4 + "Subtotal,6\n") * 2 + "u,2\n", "line 6, 'Subtotal', is not"),
+        ("k,a\n" + "u,1.5\n" * 4 + "Mean,1.5\nN,4\n", "line 6, 'Mean', is not"),
+        ("k,a\n" + "u,1.5\n" * 4 + "Source: us,\n", "line 6 has 'Source: us'"),
+        ("a,note\n" + "1.5,\n" * 9 + "2,call Jo\n3,late\n", "'note' is not numbers"),
+        ("a,b,\n1.5,2,\n3,1,mean\n2,5,\n", "column 3 has no name"),
+        ("a,b\n" + "1,-\n" * 30 + "2,1.5\n3,2.5\n", "line 2 has '-'"),
+        ("k,a\nu,v\nu,v\n", "no column of numbers.*data.header"),
         ("a,b\ncm,kg\n3,2\n4,5\n", "line 2 has 'cm'"),
         ("a,b\n1.5,2\n3,1e99\n", "too large"),
         ("a,b\n1.5,2\n3,4,5\n4,5\n", "line 3.*3 cells"),
@@ -199,3 +205,20 @@ def test_numbers_named_as_categories_keep_their_text_and_a_second_source_their_i
     second = read("a,zip\n1,02134\n2,0\n", columns=first.columns, categories=first.categories)
     assert second.train.examples.tolist() == [[1, 1], [2, 2]]
     assert read("u,v\nx,y\nx,y\n", header="yes").categories == (("x",), ("y",))
+
+
+def test_no_sparse_row_is_lost_or_taken_for_a_header(read):
+    assert len(read("1.5,2.5,,,\n" * 2 + "1,7,3,4,2\n" * 6, header="no").train.examples) == 8
+    assert read(",a,b\nr0,P,x\nr1,P,x\n", header="yes").columns == ("a", "b")
+    assert read("P,x\nP,x\n", header="no").train.examples.shape == (2, 2)
+    assert read("k,a,b\n" + "u,1.5,2\n" * 4 + "u,,\n").train.examples.shape == (5, 3)
+    assert read("Na,K\n1.5,2\n3,1\n").columns == ("Na", "K")
+
+
+def test_a_merged_cell_holds_its_value_in_each_of_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["dose", "mass"], [5, 1.5], [None, 2.5], [7, 3.5], [None, 0.5]):
+        book.active.append(row)
+    book.active.merge_cells("A2:A3")
+    book.save(tmp_path / "x.xlsx")
+    np.testing.assert_array_equal(load_data(tmp_path / "x.xlsx").examples[:, 0], [5, 5, 7, np.nan])

@@ -40,8 +40,10 @@ def test_a_table_comes_back_in_its_units_with_its_names_as_text(tmp_path, capsys
     assert "<i>" not in page
 
     assert main(["generate", workdir, "--label=rare", f"--out={out}"]) == 0
-    assert out.read_text().splitlines()[0] == f"'{NAMES[0]},{NAMES[1]}"
-    medians = np.median(mmjax.load_data(out).examples, axis=0)
+    assert out.read_text().splitlines()[0] == f"'{NAMES[0]},{NAMES[1]},type"
+    examples, labels = mmjax.load_data(out, label_column="type")
+    assert set(labels) == {"rare"}
+    medians = np.median(examples, axis=0)
     np.testing.assert_allclose(medians, np.exp([9, 6]), rtol=0.25)
     mmjax.generate(tmp_path / "run", tmp_path / "out.npz", count=2)
     assert np.load(tmp_path / "out.npz")["columns"].tolist() == NAMES
@@ -88,3 +90,6 @@ def test_a_folders_class_is_asked_for_by_its_name(tmp_path):
     mmjax.run(config, tmp_path / "run")
     mmjax.generate(tmp_path / "run", tmp_path / "two.npz", count=20, label=2)
     assert np.median(np.load(tmp_path / "two.npz")["samples"]) < 60
+    mmjax.generate(tmp_path / "run", tmp_path / "any.npz", count=20)
+    drawn = np.load(tmp_path / "any.npz")
+    assert np.mean((drawn["samples"].mean(axis=(1, 2, 3)) < 120) == drawn["labels"]) > 0.9

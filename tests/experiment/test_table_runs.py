@@ -72,6 +72,11 @@ def test_samples_have_the_tables_form_and_their_class(tmp_path, conditional, mon
     options = {"id_columns": ["outcome"]}
     assert mmjax.compare(archive, table, **options) == mmjax.compare(out, table, **options)
     assert mmjax.invert_data(run, table, tmp_path / "noise.npz")["round_trip_rms"] < 0.05
+    (other := tmp_path / "other.csv").write_text(table.read_text().replace("heart", "lung"))
+    with pytest.raises(UserError, match=r"the ward of row \d+ is none of"):
+        mmjax.invert_data(run, other, tmp_path / "other.npz")
+    config.flow.pretrained = str(run)
+    assert mmjax.run(config, tmp_path / "again")["rows"][0]["metrics"]["valid"] == 1
     with pytest.raises(UserError, match="transform_columns=false"):
         mmjax.invert_data(run, table, tmp_path / "nats.npz", trace="exact")
 
@@ -90,13 +95,13 @@ def test_the_manuals_posterior_is_the_truncated_normal_one(tmp_path, monkeypatch
     assert b.min() > 0
 
     mmjax.share("runs/posterior", "shared")
-    (tmp_path / "seen.csv").write_text("note;y;x\nlow;0,2;0,25\nhigh;0,9;0,75\nfar;7;0\n")
+    (tmp_path / "seen.csv").write_text("note;y;x\nmean;0,2;0,25\nhigh;0,9;0,75\nfar;7;0\n")
     flags = ["generate", "--workdir=shared", "--out=out.csv", "--overwrite"]
     assert main([*flags, "--given=seen.csv", "--count=200"]) == 0
     samples = mmjax.load_data("out.csv").examples.reshape(3, 200, 4)
     np.testing.assert_allclose(samples[:, 0, 2:], [[0.25, 0.2], [0.75, 0.9], [0, 7]])
     np.testing.assert_allclose(samples[:2, :, 0].mean(axis=1), [0.25, 0.75], atol=0.04)
-    assert "1 of 3 observations have a y beyond" in caplog.text
+    assert "In 1 of 3 rows, y is beyond" in caplog.text
     assert main([*flags, "--observation", "Y=0", "x=0.5", "--count=2000"]) == 0
     assert (tmp_path / "out.csv").read_bytes() == (tmp_path / "posterior.csv").read_bytes()
     for more, message in [
@@ -115,7 +120,7 @@ def test_a_condition_may_be_a_category(tmp_path):
     mmjax.run(config, run := tmp_path / "run")
     mmjax.generate(run, out := tmp_path / "out.csv", given={"ward": WARDS[1]}, count=100)
     assert [(row["ward"], row["outcome"]) for row in read_rows(out)].count((WARDS[1], "b")) > 95
-    with pytest.raises(UserError, match="ward of observation 1 is none of"):
+    with pytest.raises(UserError, match="ward of row 1 is none of"):
         mmjax.generate(run, tmp_path / "other.csv", given={"ward": "lung"})
 
 
@@ -163,5 +168,7 @@ def test_compare_tells_rows_of_another_form_from_real_ones(tmp_path, capsys):
     real, same = (write_patients(tmp_path / f"{seed}.csv", 200, seed) for seed in (0, 1))
     (wrong := tmp_path / "wrong.csv").write_text(same.read_text().replace(",2.5,", ",2.51,"))
     assert mmjax.compare(same, real)["c2st"] < 0.58
+    (other := tmp_path / "other.csv").write_text(same.read_text().replace(",a\n", ",c\n"))
+    assert mmjax.compare(other, real)["fd"] > mmjax.compare(same, real)["fd"] + 1
     assert main(["compare", str(wrong), str(real)]) == 0
     assert json.loads(capsys.readouterr().out)["c2st"] > 0.6
