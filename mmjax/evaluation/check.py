@@ -25,6 +25,9 @@ _FOLDS = 10
 _SIGNIFICANT = 2.0
 # Those of the baseline's C2ST above 0.5. If it is high by chance, every candidate seems to gain.
 _DETECTED = 3.0
+# With continuous conditions, the samples for one condition can be far narrower than any measure of
+# all samples resolves. A correction could blur them unseen, so the baseline must be this wrong.
+_CLEARLY_WRONG = 0.55
 _C2ST_MARGIN = 0.01
 # In units of a coordinate's spread.
 _MARGINAL_MARGIN = 0.02
@@ -140,6 +143,7 @@ class Check:
         chance_error = np.sqrt(1 / self._distinct_held + 2 / baseline.samples) / 4
         detected = (theirs.c2st or 0) > 0.5 + _DETECTED * chance_error
         gains = [fd, c2st] if detected else [fd]
+        too_good = self._evaluator.has_continuous_conditions and (theirs.c2st or 0) < _CLEARLY_WRONG
         if ours.kid is not None and theirs.kid is not None:
             gains = [Gain.of(theirs.kid - ours.kid, baseline.kid_folds - candidate.kid_folds)]
         if ours.objective is not None and theirs.objective is not None:
@@ -162,6 +166,8 @@ class Check:
             "it harms fine detail": ours.detail > allowed_detail(theirs, self.real) + detail.error,
             "it raises the FD": Gain(-fd.value, fd.error).significant,
             "its gain is within the error": not any(each.significant for each in gains),
+            "the plain samples are too near the data for a harm to show": too_good
+            and ours.objective is None,
         }
         return Comparison(gains[0], next((text for text, so in objections.items() if so), ""))
 

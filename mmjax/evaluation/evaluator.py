@@ -140,6 +140,10 @@ class Evaluator:
         references = self.training, self.validation
         self._size = min(len(_distinct(each.described.features)) for each in references)
 
+    @property
+    def has_continuous_conditions(self) -> bool:
+        return self._conditions.scaling is not None
+
     def describe(self, examples: Examples) -> Described:
         return self._joined(self._parts(examples))
 

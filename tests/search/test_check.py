@@ -193,3 +193,17 @@ def test_whole_numbers_that_seldom_repeat_are_continuous_conditions_and_are_not_
     check = check_for((rows[0], counts[0]), (rows[1], counts[1]))
     assert check.measure(Examples(rows[2], counts[2][::-1])).scores.c2st > 0.8
     assert not len(fit_conditions(counts[0]).labels)
+
+
+def test_with_continuous_conditions_a_nearly_right_baseline_is_kept():
+    check = check_for(PROBLEM.draw(2, 500), PROBLEM.draw(3, 500))
+    right, shifted = (check.measure(each.take(slice(500))) for each in (RIGHT, SHIFTED))
+
+    def objection(c2st):
+        def scoring(measured, c2st):
+            return measured._replace(scores=measured.scores._replace(c2st=c2st))
+
+        return check.compare(scoring(right, 0.5), scoring(shifted, c2st)).objection
+
+    assert objection(0.56) == ""
+    assert "too near the data" in objection(0.54)
