@@ -5,6 +5,7 @@ A cell is a number, the index of its category, or NaN if it is empty.
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +18,11 @@ type Cells = Float[np.ndarray, " count"]
 type Rows = Float[np.ndarray, "count columns"]
 type Coordinates = Float[np.ndarray, "count width"]
 
-# A column takes only the values that it has, if they occur this often on average.
-_LISTED_REPEATS = 20
-# In any other column, a value is a spike if it has this fraction of the cells, and this many.
-_SPIKE, _FEWEST_IN_SPIKE = 0.02, 5
+# The fraction of cells whose value occurs once estimates the chance of a new value (Good-Turing).
+# Below this fraction, a column takes only the values that it has.
+_NEW_VALUES = 0.02
+# In any other column, the most frequent values are spikes if they occur this often.
+_FEWEST_IN_SPIKE, _MOST_SPIKES = 3, 300
 # More quantiles would follow the sampling noise, and reveal single cells.
 _CELLS_PER_QUANTILE, _FEWEST_QUANTILES, _MOST_QUANTILES = 20, 8, 100
 _DECIMALS = range(-6, 7)
@@ -47,8 +49,9 @@ class Quantiles(NamedTuple):
     def fit(cls, cells: Cells) -> "Quantiles":
         values, counts = np.unique(cells, return_counts=True)
         levels = (np.cumsum(counts) - counts / 2) / len(cells)
-        listed = len(values) <= min(max(2, len(cells) / _LISTED_REPEATS), _MOST_QUANTILES)
-        is_spike = listed | (counts >= max(_SPIKE * len(cells), _FEWEST_IN_SPIKE))
+        listed = len(values) <= 2 or np.sum(counts == 1) <= _NEW_VALUES * len(cells)
+        frequent = np.argsort(np.argsort(-counts, kind="stable")) < _MOST_SPIKES
+        is_spike = frequent & (listed | (counts >= _FEWEST_IN_SPIKE))
         wanted = np.clip(len(cells) // _CELLS_PER_QUANTILE, _FEWEST_QUANTILES, _MOST_QUANTILES)
         # Evenly spaced scores follow a heavy tail, which evenly spaced levels would cut across.
         even = ndtr(np.linspace(ndtri(levels[0]), ndtri(levels[-1]), wanted))
@@ -64,12 +67,16 @@ class Quantiles(NamedTuple):
     def width(self) -> int:
         return 1
 
+    @property
+    def midpoints(self) -> list[float]:
+        return [(low + high) / 2 for low, high in pairwise(self.scores)]
+
     def encode(self, cells: Cells) -> Coordinates:
         return np.interp(cells, self.values, self.scores)[:, None]
 
     def decode(self, z: Coordinates) -> Cells:
         values, scores = np.array(self.values), np.array(self.scores)
-        nearest = np.searchsorted((scores[1:] + scores[:-1]) / 2, z[:, 0])
+        nearest = np.searchsorted(self.midpoints, z[:, 0])
         if not len(others := np.setdiff1d(np.arange(len(values)), self.spikes)):
             return values[nearest]
         between = np.interp(z[:, 0], scores[others], values[others])
@@ -155,6 +162,13 @@ class Column(NamedTuple):
     @property
     def width(self) -> int:
         return self.transform.width + self.has_empty
+
+    @property
+    def thresholds(self) -> list[list[float]]:
+        """For each coordinate, where decoding goes from one value to the next."""
+        transform = self.transform
+        own = [transform.midpoints] if isinstance(transform, Quantiles) else [[]] * transform.width
+        return own + [[_YES / 2]] * self.has_empty
 
     def encode(self, cells: Cells) -> Coordinates:
         empty = np.isnan(cells)[:, None]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, Float, Float32
 
+from mmjax.data.calibration import Calibration
 from mmjax.data.columns import Table
 from mmjax.data.dataset import Examples, Subset
 from mmjax.errors import UserError
@@ -20,7 +21,8 @@ class Units:
     """example = centre + scale · x, or expm1(centre + scale · x) with `log1p`.
 
     `centre` and `scale` are nested lists that broadcast to `shape`. Images are rounded to uint8.
-    A `table`, which transforms each column of rows, takes the place of that map.
+    A `table`, which transforms each column of rows, takes the place of that map. One sampler's
+    `calibration` comes before its decoding.
     """
 
     shape: tuple[int, ...]
@@ -29,6 +31,7 @@ class Units:
     log1p: bool = False
     images: bool = False
     table: Table | None = None
+    calibration: Calibration | None = None
 
     @classmethod
     def of_table(cls, table: Table) -> "Units":
@@ -90,7 +93,8 @@ class Units:
 
     def decode(self, x: Float[ArrayLike, "batch *shape"]) -> Examples:
         if self.table:
-            return self.table.decode(np.asarray(x), self.table.generated)
+            z = self.calibration.apply(np.asarray(x)) if self.calibration else np.asarray(x)
+            return self.table.decode(z, self.table.generated)
         centre, scale = np.array(self.centre, np.float32), np.array(self.scale, np.float32)
         values = np.asarray(x) * scale + centre
         if self.log1p:

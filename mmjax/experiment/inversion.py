@@ -1,5 +1,6 @@
 """Given examples, pulled back through the flow of a finished run."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,9 @@ def invert_data(
                 "A flow has no density if it starts from data or works on latents, "
                 "or if a column is constant."
             )
-    dataset, units, velocity = read_examples(data, run, split), run.units, run.model.velocity
+    dataset, velocity = read_examples(data, run, split), run.model.velocity
+    # A round trip ends on the data's own coordinates, and not on a sampler's.
+    units = replace(run.units, calibration=None)
     cond = units.conditions(dataset.examples)
     cond = run.classes.indices(Subset.whole(dataset)) if run.classes else cond
     x = units.encode(dataset.examples)

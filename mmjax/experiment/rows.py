@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,14 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from ml_collections import ConfigDict
 
+from mmjax.data.calibration import Calibration
 from mmjax.experiment.context import Context, Starts, Trained, base_spec
 from mmjax.experiment.metrics import SampleMetrics, stored_row
 from mmjax.experiment.search import IMPROVED, Outcome
-from mmjax.experiment.tables import with_conditions
+from mmjax.experiment.tables import MOST_ROWS, with_conditions
+from mmjax.experiment.workdir import in_use
 from mmjax.flows.flow import as_flow
+from mmjax.sampling.sampler import Sampler
 from mmjax.sampling.spec import SamplerSpec
 from mmjax.search.baselines import most_steps
 from mmjax.solvers import get_solver, solver_names
@@ -24,6 +27,8 @@ from mmjax.storage.samples import write_npz
 from mmjax.training.batching import DivergenceError, draw_examples, sample_batches
 
 type Row = dict[str, Any]
+
+_CALIBRATION_PER_SAMPLE, _MOST_FOR_CALIBRATION = 10, 20_000
 
 
 def measure_rows(run: Context, flow: Trained, outcome: Outcome) -> dict[str, Any]:
@@ -103,6 +108,7 @@ class _Rows:
         sampler = self.run.sampler(spec, self.flow, self.starts.source, self.correctors)
         # Compile before the clock starts.
         next(sample_batches(draw := partial(sampler.draw, key), count, config.batch_size))
+        units = replace(units, calibration=self._calibration(sampler))
         started = time.perf_counter()
         batches = draw_examples(draw, units, count, config.batch_size, name)
         if units.table and (given := units.table.given):
@@ -118,4 +124,14 @@ class _Rows:
             "nfe": nfe + sum(method.nfe(sampler.flow) for method in methods),
             "cost": round(nfe + sampler.correction_cost, 3),
             "seconds": seconds,
-        }
+        } | in_use(calibration=units.calibration and units.calibration._asdict())
+
+    def _calibration(self, sampler: Sampler) -> Calibration | None:
+        run, table = self.run, self.run.units.table
+        # Its sampling noise would distort a narrow posterior.
+        if not table or table.given:
+            return None
+        draw = partial(sampler.draw, jax.random.key(run.seed("calibration")))
+        count = min(_CALIBRATION_PER_SAMPLE * self.starts.samples, _MOST_FOR_CALIBRATION)
+        samples = np.concatenate(list(sample_batches(draw, count, run.config.batch_size)))
+        return Calibration.fit(table, samples, run.examples(run.splits.train, MOST_ROWS).x)

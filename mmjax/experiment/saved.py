@@ -1,12 +1,14 @@
 """Samplers out of a finished workdir, with no need for its data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from mmjax.data.calibration import Calibration
 from mmjax.data.classes import ClassList, are_indices, by_name, name_of
 from mmjax.data.dataset import Dataset
 from mmjax.data.reading import columns_like, images_like, reading_options
@@ -112,6 +114,8 @@ def open_run(
             row["name"], sliced_flow.load(path), units, config, columns, names, None, *of_table
         )
 
+    if "calibration" in row:
+        units = replace(units, calibration=Calibration(**row["calibration"]))
     velocity = as_sampled(config, flow_of_run(workdir, results, flow, check_flow).flow)
     spec, shape = SamplerSpec.from_record(row), state_shape(results)
     used = {each.corrector for each in spec.corrections}

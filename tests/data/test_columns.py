@@ -1,6 +1,7 @@
 """Columns come back as they went in."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy.stats import norm
 
+from mmjax.data.calibration import Calibration
 from mmjax.data.columns import Table
 from mmjax.data.units import Units
 
@@ -86,3 +88,16 @@ def test_an_unbounded_column_is_only_standardised_and_conditions_are_kept_apart(
     assert age == pytest.approx(ROWS[:, 0].mean() - 10 * ROWS[:, 0].std(), rel=1e-4)
     assert np.isnan(flag)
     np.testing.assert_array_equal(units.conditions(ROWS)[:, 0] > 1, ROWS[:, 1])
+
+
+def test_calibration_gives_blurred_values_their_frequencies():
+    data = UNITS.encode(ROWS)
+    fitted, fresh = np.tile(data, (2, 10, 1)) + RANDOM.normal(0.1, 0.6, (2, 10 * COUNT, 12))
+    calibrated = replace(UNITS, calibration=Calibration.fit(UNITS.table, fitted, data))
+
+    def shares(rows):
+        _, flag, dose, cost, _, mass, *_ = rows.T
+        return np.mean([flag, dose == 2.5, cost == 0, np.isnan(mass)], axis=1)
+
+    assert np.abs(shares(UNITS.decode(fresh)) - shares(ROWS)).max() > 0.1
+    np.testing.assert_allclose(shares(calibrated.decode(fresh)), shares(ROWS), atol=0.015)
