@@ -42,6 +42,9 @@ class Baselines:
         noise = SharedNoise(problem, {}, "plain", count)
         self._score = Trials(noise, evaluator.loss, Store(store.folder / "baselines")).score
         self._costly = problem.is_costly
+        # With continuous conditions, a score hardly sees how narrow one condition's samples are.
+        by_accuracy = self._costly or evaluator.has_continuous_conditions
+        self._grid_loss = self._error if by_accuracy else self._score
         paths = _FEW_PATHS if self._costly else min(_TEACHER_PATHS, count // 4)
         self._paths = SharedNoise(problem, {}, "grid", paths)
 
@@ -99,8 +102,7 @@ class Baselines:
             return math.inf
 
     def _better_grid(self, solver: str, steps: int) -> SamplerSpec:
-        grids = self._grids(SamplerSpec.of(solver, steps))
-        return min(grids, key=self._error if self._costly else self._score)
+        return min(self._grids(SamplerSpec.of(solver, steps)), key=self._grid_loss)
 
     def _grids(self, uniform: SamplerSpec) -> Iterator[SamplerSpec]:
         def misses(times: Float[np.ndarray, " times"]) -> Float[np.ndarray, " errors"]:
