@@ -17,9 +17,9 @@ AUTOMATIC = {"flow.coupling": AUTO, "flow.batch_size": 0, "flow.learning_rate": 
 # A UNet folds pixels into channels down to this side, while they still fit through its width.
 _FOLDED_SIDE, _FOLDED_CHANNELS = 8, 48
 
-_USUAL = {"coupling": "exact", "batch_size": 64, "learning_rate": 2e-3}
-_FOR_TABLES = {"coupling": "independent", "batch_size": 256, "learning_rate": 5e-3}
-_VALIDATE_EVERY = 100
+_USUAL = {"coupling": "exact", "learning_rate": 2e-3}
+_FOR_TABLES = {"coupling": "independent", "learning_rate": 5e-3}
+_USUAL_BATCH, _TABLE_BATCH, _VALIDATE_EVERY = 64, 256, 100
 
 _log = logging.getLogger(__name__)
 
@@ -47,11 +47,10 @@ def autoconfigure(config: ConfigDict, splits: Splits) -> None:
 
 
 def _choose_training(config: ConfigDict, splits: Splits) -> None:
-    flow, is_table = (
-        config.flow,
-        transforms_columns(config) and len(splits.train.example_shape) == 1,
-    )
-    chosen = _FOR_TABLES if is_table else _USUAL
+    flow, train = config.flow, splits.train
+    is_table = transforms_columns(config) and len(train.example_shape) == 1
+    batch_size = max(min(len(train), _TABLE_BATCH), _USUAL_BATCH) if is_table else _USUAL_BATCH
+    chosen = {"batch_size": batch_size, **(_FOR_TABLES if is_table else _USUAL)}
     flow.update({key: value for key, value in chosen.items() if flow[key] in (AUTO, 0)})
     if config.data.condition_columns:
         # It knows only classes.

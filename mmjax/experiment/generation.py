@@ -175,11 +175,7 @@ def _write_csv(
     overwrite: bool,
 ) -> None:
     """A table's label column comes last, or without a header in its place in the table."""
-    columns, categories, name = (
-        list(run.columns),
-        list(run.categories),
-        run.label_column,
-    )
+    columns, categories, name = list(run.columns), list(run.categories), run.label_column
     if classes is not None and name:
         (width,), names = run.units.shape, list(map(str, _labels(run)))
         place = width if columns else min(int(name) - 1, width)

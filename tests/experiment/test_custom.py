@@ -80,6 +80,13 @@ def test_the_network_suits_the_data_and_keeps_what_the_user_set(shape, count, ex
     assert (net.kind, net.width, net.fold, config.improve.budget, net.depth) == (*expected, 7)
 
 
+@pytest.mark.parametrize(("count", "batch_size"), [(150, 96), (5_000, 256)])
+def test_a_tables_batch_fits_in_its_training_rows(count, batch_size):
+    config, rows = mmjax.load_config("custom"), np.random.default_rng(0).random((count, 4))
+    autoconfigure(config, split_source(Source(Dataset(rows)), 0.2))
+    assert (config.flow.batch_size, config.flow.coupling) == (batch_size, "independent")
+
+
 @pytest.mark.slow
 def test_a_folders_class_is_asked_for_by_its_name(tmp_path):
     for n in range(60):
