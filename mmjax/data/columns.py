@@ -9,8 +9,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
-from scipy.special import ndtr, ndtri
+from jaxtyping import Bool, Float, Int
+from scipy.special import ndtr, ndtri, pdtrc
 
 from mmjax.errors import look_up
 
@@ -19,9 +19,10 @@ type Rows = Float[np.ndarray, "count columns"]
 type Coordinates = Float[np.ndarray, "count width"]
 
 # The fraction of cells whose value occurs once estimates the chance of a new value (Good-Turing).
-# Below this fraction, a column takes only the values that it has.
-_NEW_VALUES = 0.02
-# In any other column, the most frequent values are spikes if they occur this often.
+# Below this fraction, a column of up to this many values takes only the values that it has.
+_NEW_VALUES, _MOST_LISTED = 0.02, 100
+# In any other column, a value is a spike if rounding explains its repeats with this chance or less.
+_CHANCE, _NEIGHBOURS = 1e-4, 3
 _FEWEST_IN_SPIKE, _MOST_SPIKES = 3, 300
 # More quantiles would follow the sampling noise, and reveal single cells.
 _CELLS_PER_QUANTILE, _FEWEST_QUANTILES, _MOST_QUANTILES = 20, 8, 100
@@ -49,9 +50,12 @@ class Quantiles(NamedTuple):
     def fit(cls, cells: Cells) -> "Quantiles":
         values, counts = np.unique(cells, return_counts=True)
         levels = (np.cumsum(counts) - counts / 2) / len(cells)
-        listed = len(values) <= 2 or np.sum(counts == 1) <= _NEW_VALUES * len(cells)
-        frequent = np.argsort(np.argsort(-counts, kind="stable")) < _MOST_SPIKES
-        is_spike = frequent & (listed | (counts >= _FEWEST_IN_SPIKE))
+        exact = (n for n in _DECIMALS if np.array_equal(_rounded(values, n), values))
+        decimals = next(exact, None)
+        seldom_new = len(values) <= 2 or np.sum(counts == 1) <= _NEW_VALUES * len(cells)
+        is_spike = np.ones(len(values), bool)
+        if not (seldom_new and len(values) <= _MOST_LISTED):
+            is_spike = _are_spikes(values, counts, 0 if decimals is None else 10.0**-decimals)
         wanted = np.clip(len(cells) // _CELLS_PER_QUANTILE, _FEWEST_QUANTILES, _MOST_QUANTILES)
         # Evenly spaced scores follow a heavy tail, which evenly spaced levels would cut across.
         even = ndtr(np.linspace(ndtri(levels[0]), ndtri(levels[-1]), wanted))
@@ -59,9 +63,8 @@ class Quantiles(NamedTuple):
         # A spike's neighbours keep any gap beside it empty.
         kept = [np.searchsorted(levels, even), [0, len(values)], spikes - 1, spikes, spikes + 1]
         knots = np.unique(np.concatenate(kept).clip(0, len(values) - 1))
-        exact = (n for n in _DECIMALS if np.array_equal(_rounded(values, n), values))
         parts = values[knots], ndtri(levels[knots]), np.flatnonzero(is_spike[knots])
-        return cls(parts[0].tolist(), parts[1].tolist(), parts[2].tolist(), next(exact, None))
+        return cls(parts[0].tolist(), parts[1].tolist(), parts[2].tolist(), decimals)
 
     @property
     def width(self) -> int:
@@ -232,6 +235,21 @@ class Table:
 
     def allows(self, rows: Rows) -> Bool[np.ndarray, "count columns"]:
         return np.transpose([column.allows(rows[:, n]) for n, column in enumerate(self.columns)])
+
+
+def _are_spikes(
+    values: Cells, counts: Int[np.ndarray, " count"], step: float
+) -> Bool[np.ndarray, " count"]:
+    """Whether each value is far more frequent than its neighbours on a grid of this `step`.
+
+    Keeping other repeats exact would copy the data's sampling noise.
+    """
+    positions, totals = np.arange(len(values)), np.append(0, np.cumsum(counts))
+    first, last = ((positions + side * _NEIGHBOURS).clip(0, len(values) - 1) for side in (-1, 1))
+    around = totals[last + 1] - totals[first] - counts
+    expected = around * step / (values[last].astype(float) - values[first])
+    frequent = np.argsort(np.argsort(-counts, kind="stable")) < _MOST_SPIKES
+    return frequent & (counts >= _FEWEST_IN_SPIKE) & (pdtrc(counts - 1, expected) < _CHANCE)
 
 
 def _rounded(values: Cells, decimals: int) -> Cells:

@@ -101,3 +101,9 @@ def test_calibration_gives_blurred_values_their_frequencies():
 
     assert np.abs(shares(UNITS.decode(fresh)) - shares(ROWS)).max() > 0.1
     np.testing.assert_allclose(shares(calibrated.decode(fresh)), shares(ROWS), atol=0.015)
+
+
+def test_repeats_are_spikes_only_if_rounding_does_not_explain_them():
+    cells = np.append(RANDOM.normal(size=2_000).round(2), [0.5] * 60).astype(np.float32)
+    ((transform, _),) = Table.fit(cells[:, None]).columns
+    assert [transform.values[index] for index in transform.spikes] == [0.5]
