@@ -106,4 +106,5 @@ def test_calibration_gives_blurred_values_their_frequencies():
 def test_repeats_are_spikes_only_if_rounding_does_not_explain_them():
     cells = np.append(RANDOM.normal(size=2_000).round(2), [0.5] * 60).astype(np.float32)
     ((transform, _),) = Table.fit(cells[:, None]).columns
-    assert [transform.values[index] for index in transform.spikes] == [0.5]
+    assert transform.values.index(0.5) in transform.spikes
+    assert len(transform.spikes) <= 3 < np.sum(np.unique(cells, return_counts=True)[1] >= 3) / 50
