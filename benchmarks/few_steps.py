@@ -28,7 +28,7 @@ from mmjax.correctors.gaussian import SeparableGaussian
 from mmjax.data.sources import read_source
 
 REFERENCE, FITTING, SHOWN = 1_000, 3_000, 16
-PEER, PLAIN = "diffusers' best", "mmjax's best plain solver"
+PEER, PLAIN = "diffusers' scheduler", "mmjax's best plain solver"
 TARGETS = {"data": "improve", "teacher": "improve, with no data"}
 # By series, and then by the number of calls.
 type Rows = dict[str, dict[int, dict[str, Any]]]
@@ -62,7 +62,7 @@ def exported(sampler: mmjax.Sampler) -> mmjax.DiffusersScheduler:
 
 
 def shown_series(rows: Rows, network: str) -> Rows:
-    """diffusers' best is the one that was screened in `network`."""
+    """diffusers' scheduler is the one that was screened in `network`."""
     series = {PEER: rows[network]} | {name: rows[name] for name in (PLAIN, *TARGETS.values())}
     return {name: each for name, each in series.items() if each}
 

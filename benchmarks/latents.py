@@ -1,4 +1,4 @@
-"""The memory and time of `improve` on large latents, with the fitted solver that a pipeline gets.
+"""The memory and time of `improve` on large latents, with the corrector that a pipeline gets.
 
 The flow is a closed form, so the figures leave out a network's own.
 
@@ -27,8 +27,8 @@ def peak_gb() -> float:
 def measure(side: int, count: int) -> str:
     flow, improve = mmjax.Flow(velocity, shape=(16, side, side), flops=1e12), mmjax.improve
     before, started = peak_gb(), time.process_time()
-    options = {"correctors": [], "fit_solver": True, "solvers": ["euler"], "batch_size": 16}
-    sampler = improve(flow, key=jax.random.key(0), budget=4, count=count, **options)
+    options = {"correctors": ["moments"], "solvers": ["euler"], "count": count, "batch_size": 16}
+    sampler = improve(flow, key=jax.random.key(0), budget=4, **options)
     return (
         f"16x{side}x{side}: {peak_gb() - before:.2f} GB, {time.process_time() - started:.0f} "
         f"CPU-seconds, {len(sampler.corrections)} corrections"
