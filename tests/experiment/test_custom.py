@@ -35,7 +35,7 @@ def test_a_table_comes_back_in_its_units_with_its_names_as_text(tmp_path, capsys
     assert main(["--config=custom:smoke", workdir, *flags]) == 0
     assert "Recall" in capsys.readouterr().out
     page = (tmp_path / "run/report.html").read_text()
-    assert "&lt;script&gt;alert" in page
+    assert "&lt;i&gt;cells" in page
     assert "<script" not in page
     assert "<i>" not in page
 
