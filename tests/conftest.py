@@ -46,6 +46,14 @@ def pytest_xdist_setupnodes():
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_runtest_teardown(item, nextitem):
+    # All the long tests' compiled programs together would exhaust a process's memory maps.
+    is_long = item.get_closest_marker("slow") or item.get_closest_marker("smoke")
+    if is_long and nextitem and nextitem.path != item.path:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory, worker_id):
     """A folder that all test processes see."""
