@@ -2,6 +2,7 @@ import argparse
 import os
 import sys
 
+import einops
 import jax
 import numpy as np
 import pytest
@@ -33,6 +34,9 @@ def test_a_released_checkpoint_loads_by_name_without_torch(server, monkeypatch):
     name, model = "otcfm_cifar10_weights_step_400000.pt", unet(**SCRIPT, num_channels=128)
     torch.save({"ema_model": model.state_dict(), "step": 400_000}, server.folder / name)
     monkeypatch.setattr(torchcfm, "RELEASE", server.url)
+    # At its first use, einops imports each framework in sys.modules, even a blocked one.
+    for array in (np.zeros(1), jax.numpy.zeros(1)):
+        einops.rearrange(array, "n -> n")
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch", None)
         mmjax.load_flow(name)
