@@ -1,8 +1,8 @@
 import argparse
 import os
 import sys
+from types import SimpleNamespace
 
-import einops
 import jax
 import numpy as np
 import pytest
@@ -34,11 +34,15 @@ def test_a_released_checkpoint_loads_by_name_without_torch(server, monkeypatch):
     name, model = "otcfm_cifar10_weights_step_400000.pt", unet(**SCRIPT, num_channels=128)
     torch.save({"ema_model": model.state_dict(), "step": 400_000}, server.folder / name)
     monkeypatch.setattr(torchcfm, "RELEASE", server.url)
-    # At its first use, einops imports each framework in sys.modules, even a blocked one.
-    for array in (np.zeros(1), jax.numpy.zeros(1)):
-        einops.rearrange(array, "n -> n")
+
+    def refuse_torch(module, *_):
+        if module == "torch":
+            raise ModuleNotFoundError(module)
+
     with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "torch", None)
+        # Not None in sys.modules, which other libraries would take for an imported torch.
+        patch.delitem(sys.modules, "torch")
+        patch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=refuse_torch), *sys.meta_path])
         mmjax.load_flow(name)
         velocity = mmjax.load_flow(name)
     assert len(server.requests) == 1
