@@ -57,6 +57,7 @@ def test_the_score_corrector_points_along_the_true_score_at_each_time(score):
     assert np.mean(score(0.0, noise)[:, 1] * noise[:, 1]) < 0
 
 
+@pytest.mark.slow
 def test_its_noise_level_follows_the_scale_of_the_data():
     options = QUICK | NETWORK | {"at_steps": [-1]}
     small, large = (
@@ -79,6 +80,7 @@ def test_each_other_method_narrows_the_modes(method):
     assert width_of(PLAIN + alpha * moves) < 0.95 * width_of(PLAIN)
 
 
+@pytest.mark.slow
 def test_the_sliced_corrector_moves_new_samples_onto_each_times_backward_marginal():
     corrector = mmjax.fit_corrector("sliced", FLOW, DATA, **QUICK, at_steps=[1, 2])
     forward, backward = (
@@ -139,6 +141,7 @@ def test_improve_with_the_score_corrector_beats_the_plain_sampler_and_is_saved(t
     np.testing.assert_array_equal(loaded(FRESH, 1_500), sampler(FRESH, 1_500))
 
 
+@pytest.mark.slow
 def test_improve_tunes_a_fitted_corrector_on_its_own_solver(score):
     sampler = IMPROVE(correctors=[score])
     assert (sampler.solver, sampler.steps, sampler.findings.helped) == ("midpoint", 2, True)

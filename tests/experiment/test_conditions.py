@@ -108,6 +108,7 @@ def test_a_flow_between_data_sets_carries_each_held_out_point_once(config, tmp_p
         mmjax.invert_data("run", "two.npz", "b.npz", trace="exact")
 
 
+@pytest.mark.slow
 def test_another_files_classes_are_matched_to_the_runs_by_name(config, tmp_path):
     pixels = np.random.default_rng(0).integers(0, 100, (60, 2, 2), np.uint8)
     for number, picture in enumerate(pixels):
@@ -143,6 +144,7 @@ def test_another_files_classes_are_matched_to_the_runs_by_name(config, tmp_path)
         mmjax.run(config, "other")
 
 
+@pytest.mark.slow
 def test_columns_keep_their_meaning_in_other_files_and_runs(config):
     rows = np.abs(mmjax.load_data("two.npz").examples) * np.float32([30, 1])
     np.save("data.npy", rows)

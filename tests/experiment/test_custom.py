@@ -22,6 +22,7 @@ def cells(count, rare_share, seed):
     return np.exp(random.normal(6 + 3 * rare[:, None] * [1, 0], 0.3, (count, 2))), rare
 
 
+@pytest.mark.slow
 def test_a_table_comes_back_in_its_units_with_its_names_as_text(tmp_path, capsys):
     values, rare = cells(400, 0.3, 0)
     with (table := tmp_path / "<i>cells.csv").open("w") as file:
